@@ -1,0 +1,95 @@
+# pg_headway: plain PGXS, plus commands that build their own server.
+
+srcroot := $(patsubst %/,%,$(dir $(firstword $(MAKEFILE_LIST))))
+VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(srcroot)/extension/pg_headway.control)
+
+# These need no installed PostgreSQL.
+OWN_COMMANDS = server patch demo test test-full bench lint indent check
+
+ifneq (,$(filter $(OWN_COMMANDS),$(MAKECMDGOALS)))
+
+ifneq (,$(filter-out $(OWN_COMMANDS),$(MAKECMDGOALS)))
+$(error run "make $(filter $(OWN_COMMANDS),$(MAKECMDGOALS))" on its own)
+endif
+
+.PHONY: $(OWN_COMMANDS)
+.NOTPARALLEL:
+export PREFIX ONLY
+
+server:
+	@$(srcroot)/tools/packages.sh build
+	@$(srcroot)/tools/server.sh release "$$PREFIX"
+
+patch:
+	@$(srcroot)/tools/source.sh save
+
+demo bench:
+	@$(srcroot)/tools/bench.sh $@
+
+test:
+	@$(srcroot)/tools/test.sh
+
+test-full:
+	@$(srcroot)/tools/test.sh full
+
+lint:
+	@$(srcroot)/tools/lint.sh
+
+indent:
+	@$(srcroot)/tools/lint.sh indent
+
+# PGXS's own check succeeds without running a test.
+check:
+	$(error "make check" has no server to run on; use "make test", or "make installcheck" on a running server)
+
+else
+
+MODULE_big = pg_headway
+OBJS = $(patsubst $(srcroot)/%.c,%.o,$(sort $(wildcard $(srcroot)/extension/*.c $(srcroot)/extension/*/*.c)))
+MODULEDIR = extension
+DATA = extension/pg_headway.control
+DATA_built = extension/pg_headway--$(VERSION).sql
+PG_CPPFLAGS = -I$(srcroot)/extension -DHEADWAY_VERSION='"$(VERSION)"'
+SHLIB_LINK = $(filter -llz4,$(LIBS))
+REGRESS = $(basename $(notdir $(sort $(wildcard $(srcroot)/sql/*.sql))))
+REGRESS_PREP = pgtap
+EXTRA_CLEAN = .deps pgtap.sql
+
+PG_CONFIG ?= pg_config
+PGXS := $(shell $(PG_CONFIG) --pgxs 2>/dev/null)
+
+ifeq (,$(PGXS))
+$(error could not run "$(PG_CONFIG)"; build a server with "make server PREFIX=dir", then pass PG_CONFIG=dir/bin/pg_config)
+endif
+
+ifeq (,$(wildcard $(shell $(PG_CONFIG) --includedir-server)/utils/hook_api.h))
+ifneq (,$(filter-out clean distclean uninstall,$(or $(MAKECMDGOALS),all)))
+$(error the server of "$(PG_CONFIG)" was not built with core_hooks.patch; build one with "make server PREFIX=dir", then pass PG_CONFIG=dir/bin/pg_config)
+endif
+endif
+
+# PGXS names dependency files by base name alone, and features share names.
+override autodepend =
+
+include $(PGXS)
+
+COMPILE.c += -MMD -MP -MF .deps/$(subst /,_,$@).d
+-include $(wildcard .deps/*.d)
+
+# Objects built for one server must not be linked for another.
+.deps/server: FORCE
+	@$(MKDIR_P) .deps $(sort $(dir $(OBJS)))
+	@$(PG_CONFIG) | cmp -s - $@ || $(PG_CONFIG) >$@
+
+$(OBJS): .deps/server
+
+$(DATA_built): $(srcroot)/extension/objects.sql $(sort $(wildcard $(srcroot)/extension/*/objects.sql)) | .deps/server
+	cat $^ >$@
+
+# The suites read pgTAP from a file, so the server needs none installed.
+pgtap:
+	@$(srcroot)/tools/pgtap.sh pgtap.sql
+
+.PHONY: FORCE pgtap
+
+endif

@@ -1,0 +1,8 @@
+#include "postgres.h"
+
+#include "headway.h"
+
+void
+parallel_apply_init(void)
+{
+}

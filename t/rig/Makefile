@@ -1,0 +1,52 @@
+# The test rig, the unit tests and the fuzzers.  tools/build.sh runs this in
+# the extension's object directory, after the extension's own build.
+
+rig := $(patsubst %/,%,$(dir $(firstword $(MAKEFILE_LIST))))
+source := $(rig)/../..
+
+libdir := $(shell $(PG_CONFIG) --libdir)
+pkglibdir := $(shell $(PG_CONFIG) --pkglibdir)
+server_cflags := $(shell $(PG_CONFIG) --cflags) $(COPT)
+server_cppflags := -D_GNU_SOURCE -I$(source)/t/unit -I$(source)/extension -I$(shell $(PG_CONFIG) --includedir-server)
+server_libs := -L$(libdir) -L$(pkglibdir) -lpgcommon -lpgport -llz4 -lm
+rig_cflags := -O2 -g -Wall -Wextra -D_GNU_SOURCE $(COPT)
+
+sources := $(wildcard $(source)/extension/*.c $(source)/extension/*/*.c)
+headers := $(wildcard $(source)/extension/*.h $(source)/extension/*/*.h)
+unit_tests := $(patsubst $(source)/t/%.c,%,$(wildcard $(source)/t/unit/*_test.c $(source)/t/unit/*/*_test.c))
+fuzzers := $(patsubst $(source)/t/%.c,%,$(wildcard $(source)/t/fuzz/*_fuzz.c))
+programs := $(patsubst $(rig)/%.c,rig/%,$(filter-out $(rig)/disk_model.c,$(wildcard $(rig)/*.c)))
+
+.PHONY: rig units fuzzers
+rig: $(programs) $(patsubst $(rig)/%.c,rig/%.so,$(wildcard $(rig)/disk_model.c))
+units: $(unit_tests)
+fuzzers: $(fuzzers)
+
+rig/%.so: $(rig)/%.c $(wildcard $(rig)/*.h)
+	@mkdir -p $(@D)
+	$(CC) $(rig_cflags) -shared -fPIC -o $@ $< -ldl -pthread
+
+rig/%: $(rig)/%.c $(wildcard $(rig)/*.h)
+	@mkdir -p $(@D)
+	$(CC) $(rig_cflags) -I$(shell $(PG_CONFIG) --includedir) -o $@ $< \
+		-L$(libdir) -Wl,-rpath,$(libdir) -lpq -pthread
+
+# From an archive the linker takes only the files that a test calls.
+extension.a: $(patsubst $(source)/%.c,%.o,$(sources))
+	rm -f $@ && $(AR) qcs $@ $^
+
+unit/%: $(source)/t/unit/%.c $(source)/t/unit/assertions.c extension.a
+	@mkdir -p $(@D)
+	$(CC) $(server_cflags) $(server_cppflags) -o $@ $^ $(server_libs) -lcmocka
+
+fuzz_cflags := -O1 -g -fno-strict-aliasing -fwrapv -fsanitize=address,undefined -fno-sanitize-recover=all
+
+fuzz/%.o: $(source)/%.c $(headers)
+	@mkdir -p $(@D)
+	clang $(fuzz_cflags) -fsanitize=fuzzer-no-link $(server_cppflags) -DHEADWAY_VERSION='""' -c -o $@ $<
+
+fuzz/extension.a: $(patsubst $(source)/%.c,fuzz/%.o,$(sources))
+	rm -f $@ && $(AR) qcs $@ $^
+
+fuzz/%_fuzz: $(source)/t/fuzz/%_fuzz.c $(source)/t/unit/assertions.c fuzz/extension.a
+	clang $(fuzz_cflags) -fsanitize=fuzzer $(server_cppflags) -o $@ $^ $(server_libs)

@@ -1,0 +1,81 @@
+# shellcheck shell=bash
+# Paths and helpers that every script in tools/ starts from.
+
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
+JOBS=${JOBS:-$(getconf _NPROCESSORS_ONLN)}
+
+# PostgreSQL refuses to run as root, so root runs servers as this user.
+SERVER_USER=nobody
+
+# A calling make's variables (PREFIX, PG_CONFIG, DESTDIR) must not reach
+# PostgreSQL's makefiles, which also misbehave as a sub-make.
+unset MAKEFLAGS MAKELEVEL MFLAGS DESTDIR VPATH
+
+umask 022
+
+say() {
+	printf '==> %s\n' "$*" >&2
+}
+
+die() {
+	printf 'pg_headway: %s\n' "$*" >&2
+	exit 1
+}
+
+is_root() {
+	[ "$(id -u)" = 0 ]
+}
+
+as_server_user() {
+	if is_root; then
+		setpriv --reuid="$SERVER_USER" --regid="$(id -g "$SERVER_USER")" \
+			--clear-groups env USER="$SERVER_USER" LOGNAME="$SERVER_USER" "$@"
+	else
+		"$@"
+	fi
+}
+
+# logged LOG WHAT COMMAND...: runs quietly, with a dot every ten seconds, and
+# shows the end of the log if the command fails.
+logged() {
+	local log=$1 what=$2 ticker status=0
+	shift 2
+	printf '==> %s ' "$what" >&2
+	(while sleep 10 </dev/null &>/dev/null; do printf . >&2; done) >/dev/null 9>&- &
+	ticker=$!
+	"$@" >"$log" 2>&1 || status=$?
+	kill "$ticker"
+	wait "$ticker" 2>/dev/null || true
+	echo >&2
+	if [ "$status" != 0 ]; then
+		tail -n 40 "$log" >&2
+		die "$what failed; the whole log is $log"
+	fi
+}
+
+# Keeps the build inside the checkout unless the servers' user cannot reach it
+# there, or its path holds characters that PostgreSQL's makefiles cannot take.
+default_build_dir() {
+	local elsewhere
+	if [[ $ROOT =~ ^[[:alnum:]_./+-]+$ ]] && as_server_user test -x "$ROOT"; then
+		echo "$ROOT/build"
+		return
+	fi
+	elsewhere=/var/tmp/pg_headway-$(id -u)-$(sha256sum <<<"$ROOT" | cut -c1-12)
+	mkdir -p "$elsewhere"
+	if [ -L "$elsewhere" ] || [ ! -O "$elsewhere" ]; then
+		die "$elsewhere belongs to someone else; name another build directory with BUILD_DIR="
+	fi
+	echo "$elsewhere"
+}
+
+BUILD_DIR=${BUILD_DIR:-$(default_build_dir)}
+mkdir -p "$BUILD_DIR/logs"
+BUILD_DIR=$(cd "$BUILD_DIR" && pwd -P)
+export BUILD_DIR JOBS
+
+PRISTINE_TREE=$BUILD_DIR/pristine
+PATCHED_TREE=$BUILD_DIR/postgres
+export PRISTINE_TREE PATCHED_TREE

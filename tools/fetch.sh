@@ -1,0 +1,103 @@
+#!/usr/bin/env bash
+# Prints the path of a checked source tarball: fetch.sh postgresql|pgtap
+#
+# Tried in order: the file named by PG_TARBALL or PGTAP_TARBALL, Debian's
+# source package, the project's own download.
+
+# shellcheck source=tools/common.sh
+. "$(dirname "$0")/common.sh"
+
+case ${1:-} in
+postgresql)
+	variable=PG_TARBALL package=postgresql-18 suite=forky version=18.6
+	sha256=555610c24d53e4316da5b7d3fc25c279d96856d5e0e23ee308c328c5fa881d9f
+	url=https://ftp.postgresql.org/pub/source/v$version/postgresql-$version.tar.bz2
+	;;
+pgtap)
+	variable=PGTAP_TARBALL package=pgtap suite=trixie version=1.3.3
+	sha256=325ea79d0d2515bce96bce43f6823dcd3effbd6c54cb2a4d6c2384fffa3a14c7
+	url=https://github.com/theory/pgtap/archive/refs/tags/v$version.tar.gz
+	;;
+*) die "usage: $0 postgresql|pgtap" ;;
+esac
+
+has_tested_checksum() {
+	[ "$(sha256sum <"$1" | cut -d' ' -f1)" = "$sha256" ]
+}
+
+named=${!variable:-}
+if [ -n "$named" ]; then
+	[ -f "$named" ] || die "$variable names $named, which is not a file; correct it or unset it"
+	if ! has_tested_checksum "$named"; then
+		case ${named##*/} in
+		*"$version".tar.bz2 | *"$version".orig.tar.*)
+			die "$named does not have the checksum of $package $version; download it again"
+			;;
+		esac
+		say "$named is not the tested tarball of $package $version; this source is untested"
+	fi
+	realpath "$named"
+	exit 0
+fi
+
+# Only a checked download is ever renamed to this.
+tarball=$BUILD_DIR/downloads/$package.tar
+if [ -f "$tarball" ]; then
+	echo "$tarball"
+	exit 0
+fi
+
+mkdir -p "$BUILD_DIR/downloads"
+scratch=$(mktemp -d "$BUILD_DIR/downloads/partial.XXXXXX")
+trap 'rm -rf "$scratch"' EXIT
+log=$BUILD_DIR/logs/fetch-$package.log
+
+debian_mirror() {
+	# shellcheck disable=SC2016  # apt expands these
+	apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Created-By: Packages' | sed -n 1p
+}
+
+# A private apt state needs no root, and leaves the system's alone.
+fetch_with_apt() {
+	local mirror options=(
+		-o "Dir::Etc::SourceList=$scratch/sources.list"
+		-o "Dir::Etc::SourceParts=$scratch/parts"
+		-o "Dir::State::Lists=$scratch/lists"
+		-o "Dir::Cache=$scratch/cache"
+		-o "APT::Sandbox::User=$(id -un)"
+	)
+	command -v apt-get || return
+	mirror=$(debian_mirror)
+	if [ -z "$mirror" ] && is_root; then
+		apt-get update
+		mirror=$(debian_mirror)
+	fi
+	if [ -z "$mirror" ]; then
+		echo "apt knows no Debian mirror; on Debian, run apt-get update"
+		return 1
+	fi
+	mkdir -p "$scratch"/{parts,lists/partial,cache/archives/partial,source}
+	echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
+		>"$scratch/sources.list"
+	apt-get "${options[@]}" --error-on=any update &&
+		(cd "$scratch/source" && apt-get "${options[@]}" source --tar-only --download-only "$package")
+}
+
+say "Fetching the source of $package"
+if fetch_with_apt >"$log" 2>&1; then
+	download=$(find "$scratch/source" -name "${package}_*.orig.tar.*" ! -name '*.asc')
+else
+	download=$scratch/${package}_$version.orig.tar
+	if ! curl --fail --silent --show-error --location --output "$download" "$url" >>"$log" 2>&1; then
+		tail -n 10 "$log" >&2
+		die "could not download $package; check the network, or name a tarball with $variable="
+	fi
+fi
+
+if [[ $download != *"_$version.orig."* ]]; then
+	say "Debian now has ${download##*/}, which apt authenticated; it is untested, as the tests ran on $version"
+elif ! has_tested_checksum "$download"; then
+	die "the download of $package $version has the wrong checksum; try again, or name a tarball with $variable="
+fi
+mv "$download" "$tarball"
+echo "$tarball"
