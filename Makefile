@@ -1,7 +1,7 @@
 # pg_headway: plain PGXS, plus commands that build their own server.
 
 srcroot := $(patsubst %/,%,$(dir $(firstword $(MAKEFILE_LIST))))
-VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(srcroot)/extension/pg_headway.control)
+HEADWAY_VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(srcroot)/extension/pg_headway.control)
 
 # These need no installed PostgreSQL.
 OWN_COMMANDS = server patch demo test test-full bench lint indent check
@@ -48,8 +48,8 @@ MODULE_big = pg_headway
 OBJS = $(patsubst $(srcroot)/%.c,%.o,$(sort $(wildcard $(srcroot)/extension/*.c $(srcroot)/extension/*/*.c)))
 MODULEDIR = extension
 DATA = extension/pg_headway.control
-DATA_built = extension/pg_headway--$(VERSION).sql
-PG_CPPFLAGS = -I$(srcroot)/extension -DHEADWAY_VERSION='"$(VERSION)"'
+DATA_built = extension/pg_headway--$(HEADWAY_VERSION).sql
+PG_CPPFLAGS = -I$(srcroot)/extension -DHEADWAY_VERSION='"$(HEADWAY_VERSION)"'
 SHLIB_LINK = $(filter -llz4,$(LIBS))
 REGRESS = $(basename $(notdir $(sort $(wildcard $(srcroot)/sql/*.sql))))
 REGRESS_PREP = pgtap

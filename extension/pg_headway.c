@@ -10,7 +10,7 @@
 #include "miscadmin.h"
 #include "utils/guc.h"
 
-PG_MODULE_MAGIC_EXT(.name = "pg_headway", .version = HEADWAY_VERSION);
+PG_MODULE_MAGIC_EXT(.name = "pg_headway",.version = HEADWAY_VERSION);
 
 static bool preloaded = false;
 

@@ -72,7 +72,7 @@ headway_reserve_shared_memory(const char *name, Size (*size) (void),
 
 	*reservation = (Reservation)
 	{
-		.name = name, .size = size, .init = init
+		.name = name,.size = size,.init = init
 	};
 	reservations = lappend(reservations, reservation);
 	MemoryContextSwitchTo(caller);

@@ -11,7 +11,7 @@ objects=$BUILD_DIR/obj-extension-$flavour
 mkdir -p "$objects"
 # make cannot take every path that a checkout may have.
 rsync -a --delete --exclude='*.o' --exclude='pg_headway--*.sql' \
-	"$ROOT"/{Makefile,extension,t} "$objects/source/"
+	"$ROOT"/{Makefile,extension,t,sql,expected,tools} "$objects/source/"
 
 build() {
 	local make=(make -s -j"$JOBS" -C "$objects" "PG_CONFIG=$BUILD_DIR/$flavour/bin/pg_config" COPT=-Werror)

@@ -43,7 +43,7 @@ logged() {
 	local log=$1 what=$2 ticker status=0
 	shift 2
 	printf '==> %s ' "$what" >&2
-	(while sleep 10 </dev/null &>/dev/null; do printf . >&2; done) >/dev/null 9>&- &
+	(while sleep 10 2>/dev/null; do printf . >&2; done) >/dev/null &
 	ticker=$!
 	"$@" >"$log" 2>&1 || status=$?
 	kill "$ticker"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the missing packages of the named groups: build, test, lint.
+# Installs the missing packages of the named groups: build, test, lint, bench.
 
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
@@ -10,6 +10,7 @@ declare -A groups=(
 		libssl-dev libicu-dev liburing-dev libipc-run-perl"
 	[test]="libcmocka-dev lz4 zstd clang libclang-rt-dev spin"
 	[lint]="clang-tidy shellcheck libperl-critic-perl"
+	[bench]="sysbench"
 )
 
 wanted=()
@@ -43,4 +44,4 @@ say "Updating package lists"
 "${elevate[@]}" apt-get update -qq >"$BUILD_DIR/logs/apt-update.log" 2>&1 || true
 logged "$BUILD_DIR/logs/apt-install.log" "Installing ${missing[*]}" \
 	"${elevate[@]}" env DEBIAN_FRONTEND=noninteractive \
-	apt-get install -y --no-install-recommends "${missing[@]}"
+	apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${missing[@]}"

@@ -26,7 +26,7 @@ work_tree_diff() {
 	mkdir -p "$scratch/diff"
 	ln -sfn "$PRISTINE_TREE" "$scratch/diff/a"
 	ln -sfn "$PATCHED_TREE" "$scratch/diff/b"
-	(cd "$scratch/diff" && LC_ALL=C diff -ruNp -x '*.orig' -x '*.rej' -x '*~' a/ b/ || [ $? = 1 ]) |
+	{ env -C "$scratch/diff" LC_ALL=C diff -ruNp -x '*.orig' -x '*.rej' -x '*~' a/ b/ || [ $? = 1 ]; } |
 		sed -E '/^diff -ruNp /d; s/^((---|\+\+\+) [ab]\/[^\t]*)\t.*/\1/'
 }
 

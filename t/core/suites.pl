@@ -1,0 +1,86 @@
+# PostgreSQL's own SQL suites with every feature on, against a primary that has
+# a synchronous standby and too few buffers.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::Node;
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+my $source = $ENV{PATCHED_TREE};
+my $isolation_regress =
+  $ENV{PG_REGRESS} =~ s{regress/pg_regress$}{isolation/pg_isolation_regress}r;
+
+my $primary = Headway::Node->new('primary');
+$primary->init(allows_streaming => 'logical');
+$primary->append_conf('postgresql.conf', slurp_file($_))
+  for 't/all_features.conf', "$source/contrib/test_decoding/logical.conf";
+$primary->configure(
+	max_prepared_transactions => 10,
+	max_connections => 100,
+	max_standby_streaming_delay => 0);
+$primary->start;
+$primary->create_extension;
+
+my $standby = $primary->new_standby('standby');
+$standby->start;
+$primary->set(synchronous_standby_names => 'standby');
+$primary->wait_until_active($_) for qw(early_send double_writes);
+
+# The tests that a contrib module's makefile lists under that variable.
+sub listed_tests
+{
+	my ($directory, $variable) = @_;
+	my $makefile = slurp_file("$source/$directory/Makefile") =~ s/\\\n/ /gr;
+	my ($names) = $makefile =~ /^$variable = (.*)/m
+	  or die "$directory lists no $variable";
+	return split ' ', $names;
+}
+
+sub suite_passes
+{
+	my ($driver, $directory, @arguments) = @_;
+	my $name = "$directory/" . ($driver =~ s{.*/}{}r);
+	my $output = "$PostgreSQL::Test::Utils::log_path/" . ($name =~ tr{/}{_}r);
+	mkdir $output;
+	my ($report) = run_command(
+		[
+			$driver, '--bindir=',
+			'--host=' . $primary->host, '--port=' . $primary->port,
+			"--dlpath=$ENV{SERVER_OBJECTS}/src/test/regress",
+			"--inputdir=$source/$directory", "--outputdir=$output",
+			@arguments
+		]);
+	like($report, qr/^# All [1-9]\d* tests passed/m, $name)
+	  or diag(substr(slurp_file("$output/regression.diffs"), 0, 5000));
+	return;
+}
+
+suite_passes($ENV{PG_REGRESS}, 'contrib/test_decoding',
+	listed_tests('contrib/test_decoding', 'REGRESS'));
+suite_passes($isolation_regress, $_, listed_tests($_, 'ISOLATION'))
+  for qw(contrib/test_decoding contrib/pg_logicalinspect);
+suite_passes($ENV{PG_REGRESS}, 'src/test/regress',
+	"--schedule=$source/src/test/regress/parallel_schedule");
+suite_passes($isolation_regress, 'src/test/isolation',
+	"--schedule=$source/src/test/isolation/isolation_schedule");
+
+cmp_ok($primary->counter('wal_senders', 'early_bytes'),
+	'>', 0, 'WAL was sent early');
+cmp_ok($_->counter('double_writes', 'pages_written'),
+	'>', 0, $_->name . ' wrote pages twice')
+  for $primary, $standby;
+
+$primary->wait_for_catchup($standby);
+my @dumps = map {
+	(   run_command(
+			[
+				qw(pg_dump --no-unlogged-table-data --no-statistics --restrict-key=same),
+				'--exclude-table-data=*_seq',
+				$_->connstr('regression')
+			]))[0]
+} $primary, $standby;
+like($dumps[0], qr/^COPY public\.tenk1 /m, 'the dump has the data');
+ok($dumps[0] eq $dumps[1], 'the standby equals the primary');
+
+done_testing();

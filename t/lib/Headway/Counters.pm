@@ -1,0 +1,46 @@
+# Proof that features ran in tests that know nothing of them.
+#
+# Loaded with "perl -M" into one of PostgreSQL's TAP tests, it appends each
+# node's counters to COUNTERS_FILE before the node stops.
+package Headway::Counters;
+
+use strict;
+use warnings FATAL => 'all';
+
+use PostgreSQL::Test::Cluster;
+use PostgreSQL::Test::Utils;
+
+my %counters = (
+	wal_senders => 'early_bytes',
+	double_writes => 'pages_written',
+	decoding => 'snapshots_deferred',
+	apply => 'parallel_transactions');
+
+sub record
+{
+	my ($node) = @_;
+	return unless defined $node->{_pid};
+
+	# This also runs from END, where $? is the test's exit status.
+	local ($?, $@);
+	my (undef, $rows) = $node->psql(
+		'postgres',
+		join(';',
+			map { "SELECT '$counters{$_}', sum($counters{$_}) FROM headway.$_" }
+			  sort keys %counters),
+		on_error_stop => 0,
+		timeout => 5,
+		timed_out => \my $timed_out);
+	append_to_file($ENV{COUNTERS_FILE}, "$rows\n") if $rows;
+	return;
+}
+
+for my $method (qw(stop restart))
+{
+	my $glob = $PostgreSQL::Test::Cluster::{$method};
+	my $original = *{$glob}{CODE};
+	no warnings 'redefine';    ## no critic (ProhibitNoWarnings)
+	*{$glob} = sub { record($_[0]); goto &$original };
+}
+
+1;

@@ -1,0 +1,487 @@
+
+=pod
+
+=head1 NAME
+
+Headway::Node - a PostgreSQL::Test::Cluster with pg_headway and a modelled disk
+
+=head1 METHODS
+
+=over
+
+=cut
+
+package Headway::Node;
+
+use strict;
+use warnings FATAL => 'all';
+
+use parent 'PostgreSQL::Test::Cluster';
+
+use Carp;
+use Cwd qw(realpath);
+use Headway::Wait;
+use PostgreSQL::Test::Utils;
+
+=item Headway::Node->new($name, %options)
+
+C<< disk => { power_cuts => 1, sync_ms => 2, megabytes_per_second => 125 } >>
+runs the server on the disk model; any of the keys will do, or none, for faults
+alone. C<< stock => 1 >> uses the server without the patch. A node that is stock,
+has an C<install_path> or has C<< preload => 0 >> does not load pg_headway.
+
+=cut
+
+sub new
+{
+	my ($class, $name, %options) = @_;
+	$options{install_path} = $ENV{STOCK_PREFIX} if $options{stock};
+	my $self = $class->SUPER::new($name, %options);
+	$self->{_preload} = $options{preload} // !$options{install_path};
+	$self->set_disk(%{ $options{disk} }) if $options{disk};
+	return $self;
+}
+
+=item $node->use_stock($stock)
+
+Switches a stopped node to the stock binaries, or back, with the preloading.
+
+=cut
+
+sub use_stock
+{
+	my ($self, $stock) = @_;
+	$self->{_install_path} = $stock ? $ENV{STOCK_PREFIX} : undef;
+	$self->{_preload} = !$stock;
+	$self->_configure_preload;
+	return;
+}
+
+sub _configure_preload
+{
+	my ($self) = @_;
+	$self->configure(
+		shared_preload_libraries => $self->{_preload} ? 'pg_headway' : '');
+	return;
+}
+
+=item $node->init(%options)
+
+As inherited, but with C<fsync> on, no statement log, C<wal_log_hints> off,
+16 MB of buffers and 50 connections.
+
+=cut
+
+sub init
+{
+	my ($self, %options) = @_;
+	local $ENV{INITDB_TEMPLATE} = $ENV{INITDB_TEMPLATE};
+	delete $ENV{INITDB_TEMPLATE}
+	  if !defined $ENV{INITDB_TEMPLATE} || $self->install_path;
+	$self->SUPER::init(%options);
+	$self->configure(
+		fsync => 'on',
+		log_statement => 'none',
+		wal_log_hints => 'off',
+		shared_buffers => '16MB',
+		max_connections => 50,
+		wal_retrieve_retry_interval => '50ms');
+	$self->_configure_preload;
+	return;
+}
+
+sub init_from_backup
+{
+	my ($self, @arguments) = @_;
+	$self->SUPER::init_from_backup(@arguments);
+	$self->_configure_preload;
+	return;
+}
+
+=item $node->new_standby($name, %options)
+
+Returns a new node, not yet started, that streams from this one and has its
+configuration. The options are those of C<new>.
+
+=cut
+
+sub new_standby
+{
+	my ($self, $name, %options) = @_;
+	my $standby = ref($self)->new($name, %options);
+	$self->backup($name);
+	$standby->init_from_backup($self, $name, has_streaming => 1);
+	File::Path::rmtree($self->backup_dir . "/$name");
+	return $standby;
+}
+
+sub _literal
+{
+	my ($text) = @_;
+	return "'" . ($text =~ s/'/''/gr) . "'";
+}
+
+=item $node->configure($name => $value, ...)
+
+Appends settings to postgresql.conf, for the next start or reload.
+
+=cut
+
+sub configure
+{
+	my ($self, %settings) = @_;
+	$self->append_conf(
+		'postgresql.conf',
+		join "\n",
+		map { "$_ = " . _literal($settings{$_} =~ s/\\/\\\\/gr) }
+		  sort keys %settings);
+	return;
+}
+
+=item $node->set($name => $value, ...)
+
+Configures and reloads, and returns once new sessions have the settings.
+
+=cut
+
+sub set
+{
+	my ($self, %settings) = @_;
+	my $loaded = $self->query('SELECT pg_conf_load_time()');
+	$self->configure(%settings);
+	$self->reload;
+	$self->wait_until("SELECT pg_conf_load_time() > '$loaded'");
+	return;
+}
+
+=item $node->query($sql)
+
+C<safe_psql> in database C<postgres>.
+
+=cut
+
+sub query
+{
+	my ($self, $sql) = @_;
+	return $self->safe_psql('postgres', $sql);
+}
+
+=item $node->wait_until($sql, $expected = 't')
+
+Repeats the query, through errors too, until it gives that; dies on a timeout.
+
+=cut
+
+sub wait_until
+{
+	my ($self, $sql, $expected) = @_;
+	$expected //= 't';
+	my ($rows, $errors);
+	eval {
+		wait_for(
+			"\"$expected\" from $sql",
+			sub {
+				(my $failed, $rows, $errors) = $self->psql('postgres', $sql);
+				return !$failed && $rows eq $expected;
+			});
+	} or croak "$@ on " . $self->name . ", last answer: $rows $errors";
+	return;
+}
+
+=item $node->create_extension
+
+=cut
+
+sub create_extension
+{
+	my ($self) = @_;
+	$self->query('CREATE EXTENSION pg_headway');
+	return;
+}
+
+=item $node->counter($view, $column)
+
+The column's sum over a view in schema C<headway>.
+
+=cut
+
+sub counter
+{
+	my ($self, $view, $column) = @_;
+	return $self->query("SELECT coalesce(sum($column), 0) FROM headway.$view");
+}
+
+=item $node->wait_until_active($feature)
+
+=cut
+
+sub wait_until_active
+{
+	my ($self, $feature) = @_;
+	$self->wait_until(
+		'SELECT active FROM headway.status WHERE feature = '
+		  . _literal($feature));
+	return;
+}
+
+=item $node->contents(@tables)
+
+A line for each table with its row count and a hash of its rows, in one
+snapshot, to compare between nodes.
+
+=cut
+
+sub contents
+{
+	my ($self, @tables) = @_;
+	my $hash = 'count(*), sum(hashtextextended(whole_row::text, 0))';
+	my @parts =
+	  map { 'SELECT ' . _literal($_) . ", $hash FROM $_ whole_row" } @tables;
+	return $self->query(join(' UNION ALL ', @parts) . ' ORDER BY 1');
+}
+
+=item $node->page_problems
+
+What pg_amcheck and pg_checksums find, or ''. Stops the node cleanly for the
+second, and starts it again unless C<< restart => 0 >>. On a standby, amcheck
+must have come from the primary.
+
+=cut
+
+sub page_problems
+{
+	my ($self, %options) = @_;
+	my $standby = $self->query('SELECT pg_is_in_recovery()') eq 't';
+	my $checksums = $self->query('SHOW data_checksums') eq 'on';
+	my $problems = $self->_complaint('pg_amcheck', '--heapallindexed',
+		$standby ? () : '--install-missing', 'postgres');
+	$self->stop('fast', fail_ok => 1) or return "$problems no clean stop";
+	$problems .= $self->_complaint('pg_checksums', '--check', $self->data_dir)
+	  if $checksums;
+	$self->start if $options{restart} // 1;
+	return $problems;
+}
+
+sub _complaint
+{
+	my ($self, @command) = @_;
+	local %ENV = $self->_get_env;
+	my $output;
+	return IPC::Run::run(\@command, '>&' => \$output)
+	  ? ''
+	  : "$command[0] failed: " . substr($output, 0, 2000);
+}
+
+=back
+
+=head1 THE DISK
+
+=over
+
+=item $node->set_disk(%disk)
+
+Takes the keys of C<new>'s C<disk>. A change of speed acts at once on a server
+that was started on the model: load data fast, then slow the disk.
+
+=cut
+
+sub set_disk
+{
+	my ($self, %disk) = @_;
+	$self->{_disk} = $self->basedir . '/disk';
+	mkdir $self->{_disk};
+	$self->_disk_control(
+		'init',
+		$disk{power_cuts} ? 1 : 0,
+		int(($disk{sync_ms} // 0) * 1000),
+		int(($disk{megabytes_per_second} // 0) * 1e6));
+	return;
+}
+
+sub _disk_control
+{
+	my ($self, @arguments) = @_;
+	croak $self->name . ' is not on the disk model' unless $self->{_disk};
+	IPC::Run::run(
+		[ "$ENV{RIG_DIR}/disk_control", $self->{_disk}, @arguments ],
+		'>' => \my $output)
+	  or croak "disk_control @arguments failed";
+	chomp $output;
+	return $output;
+}
+
+=item $node->on_disk(sub { ... })
+
+Programs started within see this node's disk model, as its server does: for
+pg_rewind or single-user mode. After any other change to the files of a node
+that did not end in a power cut, call C<settle_disk> before.
+
+=cut
+
+sub on_disk
+{
+	my ($self, $code) = @_;
+	return $code->() unless $self->{_disk};
+	local $ENV{LD_PRELOAD} = "$ENV{RIG_DIR}/disk_model.so";
+	local $ENV{DISK_MODEL_ROOT} = realpath($self->data_dir);
+	local $ENV{DISK_MODEL_STATE} = realpath($self->{_disk});
+	return $code->();
+}
+
+sub start
+{
+	my ($self, @options) = @_;
+	return $self->on_disk(sub { $self->SUPER::start(@options) });
+}
+
+sub restart
+{
+	my ($self, @options) = @_;
+	return $self->on_disk(sub { $self->SUPER::restart(@options) });
+}
+
+=item $node->settle_disk
+
+Makes all that a stopped node wrote durable.
+
+=cut
+
+sub settle_disk
+{
+	my ($self) = @_;
+	$self->_disk_control('revert', 0, 0);
+	return;
+}
+
+=item $node->power_off
+
+From now on no write or sync returns. To cut several nodes at one instant,
+call this on each, then C<power_cut> on each.
+
+=cut
+
+sub power_off
+{
+	my ($self) = @_;
+	$self->_disk_control('off');
+	return;
+}
+
+=item $node->power_cut(seed => $seed, loss => 50)
+
+Kills the server and takes back C<loss> percent of the unsynced sectors; at 100,
+exactly what was synced remains. Clears the faults. Returns the number of
+sector writes undone.
+
+=cut
+
+sub power_cut
+{
+	my ($self, %options) = @_;
+	$self->power_off;
+	$self->kill_all;
+	$self->clear_faults;
+	my $undone = $self->_disk_control(
+		'revert',
+		$options{seed} // 1,
+		$options{loss} // 50);
+	unlink $self->data_dir . '/postmaster.pid';
+	print "### Power cut on ", $self->name, " undid $undone sector writes\n";
+	return $undone;
+}
+
+# The state letter and the parent of a process, or nothing once it is gone.
+sub _process_status
+{
+	my ($pid) = @_;
+	open my $file, '<', "/proc/$pid/stat" or return;
+	my $line = <$file> // '';
+	close $file;
+	return $line =~ /.*\) (\S) (\d+)/;
+}
+
+=item $node->kill_all
+
+SIGKILL for the postmaster and all its children at once; returns when they are
+gone. Nothing that they wrote is lost.
+
+=cut
+
+sub kill_all
+{
+	my ($self) = @_;
+	my $pid_file = $self->data_dir . '/postmaster.pid';
+	my ($postmaster) = -e $pid_file ? slurp_file($pid_file) =~ /^(\d+)/ : ();
+	$self->{_pid} = undef;
+
+	# The file may outlive its process, whose number may be someone else's now.
+	return
+	  unless $postmaster
+	  && (readlink("/proc/$postmaster/cwd") // '') eq realpath($self->data_dir);
+
+	kill 'STOP', $postmaster;
+	wait_for('the postmaster to pause',
+		sub { ((_process_status($postmaster))[0] // 'Z') =~ /[TZ]/ });
+	my @children = grep { ((_process_status($_))[1] // 0) == $postmaster }
+	  map { m{(\d+)$} } glob '/proc/[0-9]*';
+
+	# Each child leads a process group, which holds its archive_command.
+	kill 'KILL', $postmaster, map { ($_, -$_) } @children;
+	wait_for(
+		'the server to die',
+		sub {
+			!grep { ((_process_status($_))[0] // 'Z') ne 'Z' } $postmaster,
+			  @children;
+		});
+	unlink $pid_file, $self->host . '/.s.PGSQL.' . $self->port . '.lock';
+	return;
+}
+
+=item $node->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall', skip => 0, count => 1e9)
+
+C<path> is a shell pattern below the data directory, in which C<*> matches C</>
+too. C<on> is C<write> or C<sync>. C<action> is C<EIO>, C<ENOSPC>, C<short>,
+C<stall> (until C<clear_faults>) or C<cut>: the write lands or the sync does not,
+and the power goes off; follow it with C<wait_for_fault> and C<power_cut>.
+
+=cut
+
+sub inject_fault
+{
+	my ($self, %fault) = @_;
+	$self->_disk_control(
+		'fault',
+		@fault{qw(path on action)},
+		$fault{skip} // 0,
+		$fault{count} // 1_000_000_000);
+	return;
+}
+
+=item $node->faults_fired, $node->wait_for_fault, $node->clear_faults
+
+=cut
+
+sub faults_fired
+{
+	my ($self) = @_;
+	return $self->_disk_control('fired');
+}
+
+sub wait_for_fault
+{
+	my ($self) = @_;
+	return wait_for('a disk fault', sub { $self->faults_fired });
+}
+
+sub clear_faults
+{
+	my ($self) = @_;
+	$self->_disk_control('clear');
+	return;
+}
+
+=back
+
+=cut
+
+1;

@@ -1,0 +1,471 @@
+/*
+ * disk_model.c
+ *		A disk with a volatile cache, faults and a speed, for LD_PRELOAD.
+ *
+ * DISK_MODEL_ROOT names the directory whose files it models, and
+ * DISK_MODEL_STATE the directory that disk_control has prepared.
+ */
+#include <dlfcn.h>
+#include <errno.h>
+#include <fnmatch.h>
+#include <stdarg.h>
+#include <sys/file.h>
+#include <sys/uio.h>
+#include <time.h>
+
+#include "disk_model.h"
+
+#define MAX_DESCRIPTORS 65536
+#define NANOSECONDS		1000000000
+
+/* The C library's function of that name. */
+#define REAL(name) \
+	({ \
+		static __typeof__(name) * function; \
+		if (!function) \
+			function = dlsym(RTLD_NEXT, #name); \
+		function; \
+	})
+
+typedef struct ModelledFile
+{
+	char	   *path;			/* below the root; NULL if not modelled */
+	ino_t		inode;
+	bool		journalled;
+	bool		synchronous;	/* opened with O_DSYNC or O_SYNC */
+} ModelledFile;
+
+static Control *control;
+static const char *root;
+static const char *state;
+static ModelledFile files[MAX_DESCRIPTORS];
+
+__attribute__((constructor))
+static void
+attach(void)
+{
+	char		path[PATH_MAX];
+	int			fd;
+
+	root = getenv("DISK_MODEL_ROOT");
+	state = getenv("DISK_MODEL_STATE");
+	if (!root || !state)
+		return;
+
+	/* The server overwrites its environment with process titles. */
+	root = strdup(root);
+	state = strdup(state);
+	snprintf(path, sizeof(path), "%s/control", state);
+	fd = REAL(open) (path, O_RDWR);
+	require(fd >= 0, path);
+	control = mmap(NULL, sizeof(Control), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+	require(control != MAP_FAILED, path);
+	REAL(close) (fd);
+}
+
+static ModelledFile *
+modelled(int fd)
+{
+	return fd >= 0 && fd < MAX_DESCRIPTORS && files[fd].path ? &files[fd] : NULL;
+}
+
+static const char *
+below_root(const char *path)
+{
+	char		directory[PATH_MAX];
+	size_t		length;
+
+	if (!control)
+		return NULL;
+	if (path[0] != '/')
+		return getcwd(directory, sizeof(directory)) && strcmp(directory, root) == 0 ? path : NULL;
+	length = strlen(root);
+	return strncmp(path, root, length) == 0 && path[length] == '/' ? path + length + 1 : NULL;
+}
+
+static char *
+state_path(char *path, ino_t inode, const char *suffix)
+{
+	snprintf(path, PATH_MAX, "%s/%ju.%s", state, (uintmax_t) inode, suffix);
+	return path;
+}
+
+static uint64_t
+now(void)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return (uint64_t) time.tv_sec * NANOSECONDS + time.tv_nsec;
+}
+
+static void
+sleep_until(uint64_t deadline)
+{
+	struct timespec time = {(time_t) (deadline / NANOSECONDS), (long) (deadline % NANOSECONDS)};
+
+	while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL) == EINTR)
+		continue;
+}
+
+static void
+hang_without_power(void)
+{
+	while (control->power_off)
+		pause();
+}
+
+static void
+queue_bytes(uint64_t bytes)
+{
+	unsigned long long seen = control->queue_empty_at;
+	uint64_t	start;
+
+	if (control->bytes_per_second == 0)
+		return;
+	start = now();
+	while (!atomic_compare_exchange_weak(&control->queue_empty_at, &seen,
+										 (seen > start ? seen : start) +
+										 bytes * NANOSECONDS / control->bytes_per_second))
+		continue;
+}
+
+/* Serves stalls, and returns any other fault that is due. */
+static Action
+fault_due(const ModelledFile *file, Operation operation)
+{
+	hang_without_power();
+	for (int i = control->first_fault; i < control->next_fault; i++)
+	{
+		Fault	   *fault = &control->faults[i % MAX_FAULTS];
+		long		match;
+
+		if (fault->operation != operation || fnmatch(fault->pattern, file->path, 0) != 0)
+			continue;
+		match = fault->matches++ - fault->skip;
+		if (match < 0 || match >= fault->count)
+			continue;
+		if (fault->action == ACTION_CUT)
+			control->power_off = true;
+		fault->fired++;
+		if (fault->action != ACTION_STALL)
+			return fault->action;
+		while (i >= control->first_fault)
+			sleep_until(now() + NANOSECONDS / 500);
+		hang_without_power();
+	}
+	return ACTION_NONE;
+}
+
+static bool
+fails(Action action)
+{
+	if (action != ACTION_EIO && action != ACTION_ENOSPC)
+		return false;
+	errno = action == ACTION_EIO ? EIO : ENOSPC;
+	return true;
+}
+
+/* Returns the journal, locked until it is closed, or -1 if it has none. */
+static int
+lock_journal(ino_t inode, int create, JournalHeader *header)
+{
+	char		path[PATH_MAX];
+	int			journal = REAL(open) (state_path(path, inode, "undo"), O_RDWR | O_CLOEXEC | create, 0600);
+
+	if (journal < 0 && !create)
+		return -1;
+	require(journal >= 0, path);
+	while (flock(journal, LOCK_EX) != 0)
+		require(errno == EINTR, path);
+	if (pread(journal, header, sizeof(*header), 0) != sizeof(*header))
+		header->synced = header->end = FIRST_RECORD;
+	return journal;
+}
+
+static void
+write_journal(int journal, const void *data, off_t length, off_t offset)
+{
+	require(REAL(pwrite) (journal, data, length, offset) == length, "write journal");
+}
+
+/*
+ * Records what a change is about to replace.  The caller makes the change,
+ * then calls end_change().  A truncation to offset has no length.
+ */
+static int
+begin_change(int fd, off_t offset, off_t length, bool truncation)
+{
+	char		name[32];
+	char		pinned[PATH_MAX];
+	JournalHeader header;
+	struct stat status;
+	UndoRecord *record;
+	off_t		saved;
+	int			journal;
+	int			reader;
+
+	if (!files[fd].journalled)
+		return -1;
+	journal = lock_journal(files[fd].inode, O_CREAT, &header);
+	require(fstat(fd, &status) == 0, files[fd].path);
+	if (status.st_nlink == 0)
+		return journal;
+
+	snprintf(name, sizeof(name), "/proc/self/fd/%d", fd);
+	if (header.end == FIRST_RECORD &&
+		linkat(AT_FDCWD, name, AT_FDCWD, state_path(pinned, files[fd].inode, "file"), AT_SYMLINK_FOLLOW) != 0)
+		require(errno == EEXIST || errno == ENOENT, files[fd].path);
+
+	if (truncation)
+		length = labs(status.st_size - offset);
+	if (truncation && offset > status.st_size)
+	{
+		offset = status.st_size;
+		truncation = false;
+	}
+	saved = status.st_size - offset;
+	saved = saved < 0 ? 0 : saved > length ? length : saved;
+	record = calloc(1, sizeof(*record) + saved);
+	*record = (UndoRecord)
+	{
+		offset, length, saved, status.st_size, truncation
+	};
+
+	/* fd itself may be write-only or direct. */
+	reader = REAL(open) (name, O_RDONLY);
+	require(pread(reader, record + 1, saved, offset) == saved, files[fd].path);
+	REAL(close) (reader);
+
+	write_journal(journal, record, (off_t) sizeof(*record) + saved, header.end);
+	header.end += (off_t) sizeof(*record) + saved;
+	write_journal(journal, &header, sizeof(header), 0);
+	free(record);
+	return journal;
+}
+
+static void
+end_change(int journal)
+{
+	int			saved_errno = errno;
+
+	if (journal >= 0)
+		REAL(close) (journal);
+	errno = saved_errno;
+}
+
+/* Makes durable the writes that had finished when it was called. */
+static int
+sync_file(const ModelledFile *file)
+{
+	JournalHeader header;
+	uint64_t	start;
+	off_t		covered = 0;
+	int			journal = file->journalled ? lock_journal(file->inode, 0, &header) : -1;
+
+	if (journal >= 0)
+		covered = header.end;
+	end_change(journal);
+
+	if (fails(fault_due(file, OP_SYNC)))
+		return -1;
+	start = now();
+	if (control->queue_empty_at > start)
+		start = control->queue_empty_at;
+	if (control->sync_nanoseconds > 0 || control->bytes_per_second > 0)
+		sleep_until(start + control->sync_nanoseconds);
+	hang_without_power();
+
+	journal = covered > 0 ? lock_journal(file->inode, 0, &header) : -1;
+	if (journal >= 0 && covered > header.synced && covered <= header.end)
+	{
+		header.synced = covered;
+		write_journal(journal, &header, sizeof(header), 0);
+		fallocate(journal, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, FIRST_RECORD, covered - FIRST_RECORD);
+	}
+	end_change(journal);
+	return 0;
+}
+
+static ssize_t
+write_file(int fd, const struct iovec *vector, int count, off_t offset)
+{
+	Action		action = fault_due(&files[fd], OP_WRITE);
+	struct iovec part;
+	size_t		length = 0;
+	ssize_t		written;
+	int			journal;
+
+	if (fails(action))
+		return -1;
+	if (action == ACTION_SHORT && count > 0)
+	{
+		part.iov_base = vector[0].iov_base;
+		part.iov_len = count > 1 ? vector[0].iov_len : vector[0].iov_len / 2 / SECTOR_SIZE * SECTOR_SIZE;
+		vector = &part;
+		count = 1;
+	}
+	for (int i = 0; i < count; i++)
+		length += vector[i].iov_len;
+
+	journal = begin_change(fd, offset, (off_t) length, false);
+	written = REAL(pwritev) (fd, vector, count, offset);
+	end_change(journal);
+	if (written < 0)
+		return written;
+	queue_bytes(written);
+	hang_without_power();
+	return files[fd].synchronous && sync_file(&files[fd]) != 0 ? -1 : written;
+}
+
+int
+open(const char *path, int flags,...)
+{
+	const char *relative = below_root(path);
+	struct stat status;
+	va_list		arguments;
+	mode_t		mode;
+	int			fd;
+
+	va_start(arguments, flags);
+	mode = flags & (O_CREAT | O_TMPFILE) ? va_arg(arguments, mode_t) : 0;
+	va_end(arguments);
+
+	fd = REAL(open) (path, relative ? flags & ~O_TRUNC : flags, mode);
+	if (fd < 0 || fd >= MAX_DESCRIPTORS)
+		return fd;
+	free(files[fd].path);
+	files[fd].path = NULL;
+	if (!relative)
+		return fd;
+
+	require(fstat(fd, &status) == 0, path);
+	files[fd].path = strdup(relative);
+	files[fd].inode = status.st_ino;
+	files[fd].journalled = control->power_cuts && S_ISREG(status.st_mode);
+	files[fd].synchronous = flags & O_DSYNC;
+	if ((flags & O_TRUNC) && status.st_size > 0)
+		require(ftruncate(fd, 0) == 0, path);
+	return fd;
+}
+
+int
+close(int fd)
+{
+	if (modelled(fd))
+	{
+		free(files[fd].path);
+		files[fd].path = NULL;
+	}
+	return REAL(close) (fd);
+}
+
+ssize_t
+pwritev(int fd, const struct iovec *vector, int count, off_t offset)
+{
+	return (modelled(fd) ? write_file : REAL(pwritev)) (fd, vector, count, offset);
+}
+
+ssize_t
+pwrite(int fd, const void *data, size_t length, off_t offset)
+{
+	struct iovec vector = {(void *) data, length};
+
+	return modelled(fd) ? write_file(fd, &vector, 1, offset) : REAL(pwrite) (fd, data, length, offset);
+}
+
+ssize_t
+write(int fd, const void *data, size_t length)
+{
+	off_t		offset;
+	ssize_t		written;
+
+	if (!modelled(fd) || (offset = lseek(fd, 0, fcntl(fd, F_GETFL) & O_APPEND ? SEEK_END : SEEK_CUR)) < 0)
+		return REAL(write) (fd, data, length);
+	written = pwrite(fd, data, length, offset);
+	if (written > 0)
+		lseek(fd, offset + written, SEEK_SET);
+	return written;
+}
+
+int
+ftruncate(int fd, off_t size)
+{
+	int			journal = -1;
+	int			result;
+
+	if (modelled(fd))
+	{
+		hang_without_power();
+		journal = begin_change(fd, size, 0, true);
+	}
+	result = REAL(ftruncate) (fd, size);
+	end_change(journal);
+	return result;
+}
+
+int
+truncate(const char *path, off_t size)
+{
+	int			fd = open(path, O_WRONLY);
+	int			result = fd < 0 ? -1 : ftruncate(fd, size);
+
+	if (fd >= 0)
+		close(fd);
+	return result;
+}
+
+int
+posix_fallocate(int fd, off_t offset, off_t length)
+{
+	int			journal = -1;
+	int			result;
+
+	if (modelled(fd))
+	{
+		if (fails(fault_due(&files[fd], OP_WRITE)))
+			return errno;
+		journal = begin_change(fd, offset, length, false);
+	}
+	result = REAL(posix_fallocate) (fd, offset, length);
+	end_change(journal);
+	return result;
+}
+
+int
+fsync(int fd)
+{
+	return modelled(fd) ? sync_file(&files[fd]) : REAL(fsync) (fd);
+}
+
+int
+fdatasync(int fd)
+{
+	return modelled(fd) ? sync_file(&files[fd]) : REAL(fdatasync) (fd);
+}
+
+/* Changes to directories are durable at once, so they stop with the power. */
+int
+rename(const char *from, const char *to)
+{
+	if (below_root(to))
+		hang_without_power();
+	return REAL(rename) (from, to);
+}
+
+int
+unlink(const char *path)
+{
+	char		own[PATH_MAX];
+	struct stat status;
+
+	if (!below_root(path))
+		return REAL(unlink) (path);
+	hang_without_power();
+	if (lstat(path, &status) != 0 || REAL(unlink) (path) != 0)
+		return -1;
+	/* The journal goes first, as the pin keeps its inode from being reused. */
+	REAL(unlink) (state_path(own, status.st_ino, "undo"));
+	REAL(unlink) (state_path(own, status.st_ino, "file"));
+	return 0;
+}

@@ -1,0 +1,95 @@
+/*
+ * disk_model.h
+ *		The files through which a modelled disk's processes share its state.
+ *
+ * The state directory holds "control", and for each file that has been
+ * written INODE.undo, its journal, and INODE.file, a hard link that follows
+ * it through renames.
+ */
+#ifndef DISK_MODEL_H
+#define DISK_MODEL_H
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define SECTOR_SIZE		512
+#define MAX_FAULTS		64
+
+/* Records start on a page of their own, so that synced ones can be punched out. */
+#define FIRST_RECORD	4096
+
+typedef enum Operation
+{
+	OP_WRITE,
+	OP_SYNC,
+} Operation;
+
+typedef enum Action
+{
+	ACTION_NONE,
+	ACTION_EIO,
+	ACTION_ENOSPC,
+	ACTION_SHORT,
+	ACTION_STALL,
+	ACTION_CUT,
+} Action;
+
+typedef struct Fault
+{
+	char		pattern[128];	/* for fnmatch(), below the data directory */
+	Operation	operation;
+	Action		action;
+	long		skip;			/* matches to let pass first */
+	long		count;			/* matches to hit then */
+	atomic_long matches;
+	atomic_long fired;
+} Fault;
+
+typedef struct Control
+{
+	bool		power_cuts;
+	uint64_t	sync_nanoseconds;
+	uint64_t	bytes_per_second;	/* 0 for no limit */
+	atomic_ullong queue_empty_at;
+	atomic_bool power_off;
+	atomic_int	first_fault;	/* those before it are cleared */
+	atomic_int	next_fault;
+	Fault		faults[MAX_FAULTS]; /* a ring */
+} Control;
+
+typedef struct JournalHeader
+{
+	off_t		synced;			/* records before this offset are durable */
+	off_t		end;
+} JournalHeader;
+
+/* A change of the bytes [offset, offset + length); what it replaced follows. */
+typedef struct UndoRecord
+{
+	off_t		offset;
+	off_t		length;
+	off_t		saved_length;	/* less than length past the file's end */
+	off_t		old_size;
+	bool		truncation;
+} UndoRecord;
+
+static inline void
+require(bool succeeded, const char *what)
+{
+	if (!succeeded)
+	{
+		fprintf(stderr, "disk model: %s: %m\n", what);
+		abort();
+	}
+}
+
+#endif							/* DISK_MODEL_H */

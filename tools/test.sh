@@ -1,0 +1,175 @@
+#!/usr/bin/env bash
+# Runs test suites; t/README.md lists them.
+#
+#   test.sh                          all that CI runs
+#   test.sh full                     that, with the long runs and PostgreSQL's TAP suites
+#   test.sh SUITE...                 lint, unit, fuzz, regress, isolation, core
+#   test.sh tap [FILE...]
+#   test.sh core-tap DIR [FILE...]
+
+# shellcheck source=tools/common.sh
+. "$(dirname "$0")/common.sh"
+# shellcheck source=tools/sandbox.sh
+. "$ROOT/tools/sandbox.sh"
+
+flavour=${FLAVOUR:-check}
+objects=$BUILD_DIR/obj-extension-$flavour
+pg_config=$BUILD_DIR/$flavour/bin/pg_config
+
+# Tests wait more than they compute.
+test_jobs=${TEST_JOBS:-$((JOBS + 1))}
+
+make_rig() {
+	logged "$BUILD_DIR/logs/$1.log" "Building the $1" make -s -j"$JOBS" -C "$objects" \
+		-f "$objects/source/t/rig/Makefile" "PG_CONFIG=$pg_config" COPT=-Werror "$1"
+}
+
+suite_lint() {
+	"$ROOT/tools/lint.sh"
+}
+
+suite_unit() {
+	local source programs=()
+	make_rig units
+	while IFS= read -r source; do
+		programs+=("$objects/${source%.c}")
+	done < <(cd t && find unit -name '*_test.c' | sort)
+	[ "${#programs[@]}" -gt 0 ] || die "there are no unit tests"
+	CMOCKA_MESSAGE_OUTPUT=TAP prove --exec '' "${programs[@]}"
+}
+
+suite_fuzz() {
+	local source name
+	make_rig fuzzers
+	for source in t/fuzz/*_fuzz.c; do
+		name=$(basename "$source" .c)
+		logged "$TESTLOGDIR/$name.log" "Fuzzing with $name" "$objects/fuzz/$name" \
+			-seed=1 -runs="${FUZZ_RUNS:-100000}" -artifact_prefix="$TESTLOGDIR/$name-"
+	done
+}
+
+# Runs a command against a throwaway server with the given configuration.
+with_server() {
+	local data=$TESTDATADIR/$1 configuration=$2 status=0
+	shift 2
+	as_server_user cp -a "$INITDB_TEMPLATE" "$data"
+	printf "%s\nlisten_addresses = ''\nunix_socket_directories = '%s'\n" \
+		"$configuration" "$TMPDIR" >>"$data/postgresql.conf"
+	as_server_user pg_ctl start -s -D "$data" -l "$TESTLOGDIR/${data##*/}.log"
+	PGHOST=$TMPDIR PGUSER=$(as_server_user id -un) "$@" || status=$?
+	as_server_user pg_ctl stop -s -D "$data"
+	return "$status"
+}
+
+suite_regress() {
+	! grep -E '^(not ok|# Looks like)' expected/*.out || die "a failed pgTAP test stands in the expected output"
+	with_server regress "shared_preload_libraries = 'pg_headway'" \
+		make -s -C "$objects" -f "$objects/source/Makefile" "PG_CONFIG=$pg_config" \
+		"EXTRA_REGRESS_OPTS=--outputdir=$TESTLOGDIR/regress" installcheck
+}
+
+suite_isolation() {
+	local specs
+	mapfile -t specs < <(basename -s .spec t/specs/*.spec)
+	with_server isolation "$(cat t/all_features.conf)
+		wal_level = logical
+		max_prepared_transactions = 10" \
+		"${PG_REGRESS%/regress/*}/isolation/pg_isolation_regress" --bindir="${pg_config%/*}" \
+		--inputdir=t --outputdir="$TESTLOGDIR/isolation" "${specs[@]}"
+}
+
+# prove passes a file that skips itself.
+prove_without_skips() {
+	as_server_user prove --timer -j"$test_jobs" "$@" 2>&1 | tee "$TMPDIR/prove.out"
+	! grep -q ' skipped: ' "$TMPDIR/prove.out" || die "a test skipped itself"
+}
+
+suite_tap() {
+	[ $# -gt 0 ] || set -- t/*.pl
+	prove_without_skips "$@"
+}
+
+suite_core() {
+	prove_without_skips t/core/*.pl
+}
+
+# One of PostgreSQL's TAP suites, whose clusters start from a template that has
+# the extension, so that Headway::Counters can read the views.
+suite_core-tap() {
+	local directory=$1 file files=() configuration=$PWD/t/all_features.conf
+	shift
+	[ $# -gt 0 ] || set -- "$PATCHED_TREE/$directory"/t/*.pl
+	for file; do
+		if grep "^$directory/t/${file##*/} " t/core_exceptions.txt; then
+			continue
+		fi
+		files+=("t/${file##*/}")
+	done
+
+	export TESTDATADIR=$TESTDATADIR/${directory##*/} TESTLOGDIR=$TESTLOGDIR/${directory##*/}
+	as_server_user mkdir "$TESTDATADIR" "$TESTLOGDIR"
+	as_server_user cp -a "$INITDB_TEMPLATE" "$TESTDATADIR/template"
+	export INITDB_TEMPLATE=$TESTDATADIR/template COUNTERS_FILE=$TESTDATADIR/counters
+	echo 'CREATE EXTENSION pg_headway' |
+		as_server_user postgres --single -D "$INITDB_TEMPLATE" -c exit_on_error=on postgres >/dev/null
+
+	cd "$PATCHED_TREE/$directory"
+	TEMP_CONFIG=$configuration REGRESS_SHLIB=$SERVER_OBJECTS/src/test/regress/regress.so \
+		enable_injection_points=yes with_icu=yes TAR=tar GZIP_PROGRAM=gzip LZ4=lz4 ZSTD=zstd \
+		as_server_user prove --timer -j"$test_jobs" --exec 'perl -MHeadway::Counters' "${files[@]}"
+	awk -F'|' '{ sum[$1] += $2; all += $2 } END { for (name in sum) print name ": " sum[name]; exit !all }' \
+		"$COUNTERS_FILE" || die "no feature ran in $directory"
+}
+
+failed=()
+passed=0
+
+# A failure ends the suite at once, and the other suites still run.
+run_suite() {
+	local status
+	say "Suite: $*"
+	set +e
+	(set -e; "suite_$1" "${@:2}")
+	status=$?
+	set -e
+	if [ "$status" = 0 ]; then
+		passed=$((passed + 1))
+	else
+		failed+=("$*")
+	fi
+}
+
+core_tap_suites=()
+if [ "${1:-}" = full ]; then
+	export FULL_RUN=1 FUZZ_RUNS=${FUZZ_RUNS:-5000000}
+	core_tap_suites=(src/test/recovery src/test/subscription contrib/test_decoding
+		src/bin/pg_rewind src/bin/pg_basebackup)
+	shift
+fi
+[ $# -gt 0 ] || set -- lint unit fuzz regress isolation tap core
+declare -F "suite_$1" >/dev/null || die "there is no suite \"$1\"; t/README.md lists them"
+
+"$ROOT/tools/packages.sh" build test
+"$ROOT/tools/build.sh" "$flavour"
+if [[ " $* " == *" tap "* && ! -L $BUILD_DIR/stock ]]; then
+	"$ROOT/tools/server.sh" stock
+fi
+open_sandbox "$flavour"
+
+if [[ $1 == core-tap || ($1 == tap && ${2:-} == *.pl) ]]; then
+	run_suite "$@"
+else
+	for suite; do
+		run_suite "$suite"
+	done
+fi
+for directory in "${core_tap_suites[@]}"; do
+	run_suite core-tap "$directory"
+done
+
+if [ "${#failed[@]}" -gt 0 ]; then
+	printf 'Failed: %s\n' "${failed[@]}"
+	echo "Logs and diffs are in $BUILD_DIR/results"
+fi
+echo "suites: $passed passed, ${#failed[@]} failed"
+[ "${#failed[@]}" = 0 ]
