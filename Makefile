@@ -4,7 +4,7 @@ srcroot := $(patsubst %/,%,$(dir $(firstword $(MAKEFILE_LIST))))
 HEADWAY_VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(srcroot)/extension/pg_headway.control)
 
 # These need no installed PostgreSQL.
-OWN_COMMANDS = server patch demo test test-full bench lint indent check
+OWN_COMMANDS = server patch demo test test-full bench lint indent dist deb check
 
 ifneq (,$(filter $(OWN_COMMANDS),$(MAKECMDGOALS)))
 
@@ -38,6 +38,9 @@ lint:
 indent:
 	@$(srcroot)/tools/lint.sh indent
 
+dist deb:
+	@$(srcroot)/tools/$@.sh $(HEADWAY_VERSION)
+
 # PGXS's own check succeeds without running a test.
 check:
 	$(error "make check" has no server to run on; use "make test", or "make installcheck" on a running server)
@@ -48,6 +51,8 @@ MODULE_big = pg_headway
 OBJS = $(patsubst $(srcroot)/%.c,%.o,$(sort $(wildcard $(srcroot)/extension/*.c $(srcroot)/extension/*/*.c)))
 MODULEDIR = extension
 DATA = extension/pg_headway.control
+DOCS = extension/pg_headway_advise.sql
+SCRIPTS = extension/pg_headway_check
 DATA_built = extension/pg_headway--$(HEADWAY_VERSION).sql
 PG_CPPFLAGS = -I$(srcroot)/extension -DHEADWAY_VERSION='"$(HEADWAY_VERSION)"'
 SHLIB_LINK = $(filter -llz4,$(LIBS))
@@ -83,8 +88,9 @@ COMPILE.c += -MMD -MP -MF .deps/$(subst /,_,$@).d
 
 $(OBJS): .deps/server
 
-$(DATA_built): $(srcroot)/extension/objects.sql $(sort $(wildcard $(srcroot)/extension/*/objects.sql)) | .deps/server
-	cat $^ >$@
+$(DATA_built): $(srcroot)/extension/pg_headway_advise.sql $(srcroot)/extension/objects.sql \
+		$(sort $(wildcard $(srcroot)/extension/*/objects.sql)) | .deps/server
+	sed -e '/^-- The advice goes here/{r $<' -e 'd}' $(filter-out $<,$^) >$@
 
 # The suites read pgTAP from a file, so the server needs none installed.
 pgtap:

@@ -70,10 +70,9 @@ headway_reserve_shared_memory(const char *name, Size (*size) (void),
 		shmem_startup_hook = initialize_shared_memory;
 	}
 
-	*reservation = (Reservation)
-	{
-		.name = name,.size = size,.init = init
-	};
+	reservation->name = name;
+	reservation->size = size;
+	reservation->init = init;
 	reservations = lappend(reservations, reservation);
 	MemoryContextSwitchTo(caller);
 }

@@ -45,7 +45,7 @@ lint_perlcritic() {
 }
 
 lint_shellcheck() {
-	files_named '.*\.sh|run' | xargs -r shellcheck --external-sources
+	files_named '.*\.sh|run|pg_headway_check' | xargs -r shellcheck --external-sources
 }
 
 lint_clang-tidy() {

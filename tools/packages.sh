@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs the missing packages of the named groups: build, test, lint, bench.
+# Installs the missing packages of the named groups.
 
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
@@ -10,6 +10,10 @@ declare -A groups=(
 		libssl-dev libicu-dev liburing-dev libipc-run-perl"
 	[test]="libcmocka-dev lz4 zstd clang libclang-rt-dev spin"
 	[lint]="clang-tidy shellcheck libperl-critic-perl"
+	[dist]="zip"
+	[deb]="dpkg-dev libkrb5-dev libldap2-dev libpam0g-dev libxml2-dev libxslt1-dev
+		libsystemd-dev uuid-dev tzdata"
+	[full]="git zip unzip pgxnclient python3-venv python3-psycopg2"
 	[bench]="sysbench"
 )
 

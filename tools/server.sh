@@ -4,6 +4,7 @@
 #   release    hooked and optimised
 #   check      hooked, with assertions and injection points
 #   sanitize   as check, under AddressSanitizer and UBSan
+#   debian     as release, with the options of Debian's own packages
 #   stock      as release, without core_hooks.patch
 #
 # The installation is relocatable, so one build serves any PREFIX.
@@ -23,6 +24,10 @@ checked=(--enable-cassert --enable-injection-points --enable-debug)
 
 case $flavour in
 release) ;;
+debian)
+	options+=(--with-gssapi --with-ldap --with-pam --with-libxml --with-libxslt --with-systemd
+		--with-uuid=e2fs --with-system-tzdata=/usr/share/zoneinfo)
+	;;
 stock) tree=$PRISTINE_TREE ;;
 check) options+=("${checked[@]}" CFLAGS=-O1) ;;
 sanitize)
@@ -30,7 +35,7 @@ sanitize)
 		"LDFLAGS=-fsanitize=address,undefined")
 	export ASAN_OPTIONS=detect_leaks=0
 	;;
-*) die "usage: $0 release|check|sanitize|stock [PREFIX]" ;;
+*) die "usage: $0 release|check|sanitize|debian|stock [PREFIX]" ;;
 esac
 read -r -a extra_options <<<"${CONFIGURE_FLAGS:-}"
 options+=("${extra_options[@]}")

@@ -2,8 +2,9 @@
 # Runs test suites; t/README.md lists them.
 #
 #   test.sh                          all that CI runs
-#   test.sh full                     that, with the long runs and PostgreSQL's TAP suites
-#   test.sh SUITE...                 lint, unit, fuzz, regress, isolation, core
+#   test.sh full                     that, with the long runs and every other suite
+#   test.sh SUITE...                 lint, unit, fuzz, regress, isolation, core,
+#                                    outside, world, world-on, sanitize
 #   test.sh tap [FILE...]
 #   test.sh core-tap DIR [FILE...]
 
@@ -121,6 +122,39 @@ suite_core-tap() {
 		"$COUNTERS_FILE" || die "no feature ran in $directory"
 }
 
+suite_outside() {
+	[ $# -gt 0 ] || set -- t/full/*.pl
+	PATH=$PATH:$BUILD_DIR/outside/bin test_jobs=1 prove_without_skips "$@"
+}
+
+# check-world writes all over the build tree, so the servers' user borrows it.
+check_world() {
+	local log=$TESTLOGDIR/$1.log status=0
+	shift
+	give_to_server_user "$SERVER_OBJECTS"
+	as_server_user env -u INITDB_TEMPLATE -u TESTDATADIR -u TESTLOGDIR -u PERL5LIB -u PG_REGRESS "$@" \
+		make -k -Otarget -j"$test_jobs" -C "$SERVER_OBJECTS" check-world >"$log" 2>&1 || status=$?
+	chown -R "$(id -u)" "$SERVER_OBJECTS"
+	perl tools/world_failures.pl "$log" >"$TMPDIR/failures"
+	echo "$(grep -c '^# +++ ' "$log") suites ran" >&2
+	[ "$status" = 0 ] || [ -s "$TMPDIR/failures" ] || die "check-world failed; see ${log##*/}"
+}
+
+suite_world() {
+	check_world world
+	! grep . "$TMPDIR/failures"
+}
+
+suite_world-on() {
+	sed "s,'pg_headway','$BUILD_DIR/$flavour/lib/pg_headway'," t/all_features.conf >"$TMPDIR/features.conf"
+	check_world world-on "TEMP_CONFIG=$TMPDIR/features.conf"
+	! grep -vxFf <(cut -d' ' -f1 t/core_exceptions.txt) "$TMPDIR/failures"
+}
+
+suite_sanitize() {
+	env -u FULL_RUN -u INITDB_TEMPLATE -u TMPDIR FLAVOUR=sanitize "$ROOT/tools/test.sh" unit regress isolation tap
+}
+
 failed=()
 passed=0
 
@@ -139,24 +173,29 @@ run_suite() {
 	fi
 }
 
+ci_suites=(lint unit fuzz regress isolation tap core)
 core_tap_suites=()
 if [ "${1:-}" = full ]; then
 	export FULL_RUN=1 FUZZ_RUNS=${FUZZ_RUNS:-5000000}
 	core_tap_suites=(src/test/recovery src/test/subscription contrib/test_decoding
 		src/bin/pg_rewind src/bin/pg_basebackup)
-	shift
+	set -- "${ci_suites[@]}" outside world world-on sanitize
 fi
-[ $# -gt 0 ] || set -- lint unit fuzz regress isolation tap core
+[ $# -gt 0 ] || set -- "${ci_suites[@]}"
 declare -F "suite_$1" >/dev/null || die "there is no suite \"$1\"; t/README.md lists them"
 
 "$ROOT/tools/packages.sh" build test
 "$ROOT/tools/build.sh" "$flavour"
-if [[ " $* " == *" tap "* && ! -L $BUILD_DIR/stock ]]; then
+if [[ " $* " == *" outside "* ]]; then
+	"$ROOT/tools/outside_tools.sh"
+	[[ ${2:-} == *.pl && $* != *debian* ]] || make -s -C "$ROOT" deb
+fi
+if [[ " $* " =~ \ (tap|outside)\  && ! -L $BUILD_DIR/stock ]]; then
 	"$ROOT/tools/server.sh" stock
 fi
 open_sandbox "$flavour"
 
-if [[ $1 == core-tap || ($1 == tap && ${2:-} == *.pl) ]]; then
+if [[ $1 == core-tap || ${2:-} == *.pl ]]; then
 	run_suite "$@"
 else
 	for suite; do

@@ -1,0 +1,89 @@
+-- Which of pg_headway's settings would help this server, or hurts it.
+--
+-- Run it on stock PostgreSQL 14 or later, as a member of pg_monitor, after a
+-- typical stretch of work:  psql -x -f pg_headway_advise.sql
+-- It only reads statistics.  headway.advise() is built from this query.
+
+WITH settings AS (
+    SELECT coalesce(current_setting('pg_headway.early_send', true), 'off') <> 'off' AS early_send,
+           coalesce(current_setting('pg_headway.hold_async_senders', true), 'off') <> 'off' AS hold,
+           coalesce(current_setting('pg_headway.torn_page_protection', true), 'full_pages') AS protection,
+           coalesce(current_setting('pg_headway.lazy_snapshots', true), 'off') <> 'off' AS lazy_snapshots,
+           coalesce(current_setting('pg_headway.apply_workers', true), '0') <> '0' AS apply_workers
+), senders AS (
+    SELECT application_name, sync_state, sent_lsn, flush_lsn,
+           coalesce(slot_type = 'logical', false) AS logical
+    FROM pg_stat_replication LEFT JOIN pg_replication_slots ON active_pid = pid
+    WHERE state IN ('catchup', 'streaming') AND NOT pg_is_in_recovery()
+), wal AS (
+    -- The statistics count images, not their bytes.  Holes and compression
+    -- shrink an image, so leave the other records about 80 bytes each.
+    SELECT wal_fpi, wal_bytes,
+           least(wal_fpi * current_setting('block_size')::numeric, wal_bytes - wal_records * 80) AS image_bytes
+    FROM pg_stat_wal
+), catalog AS (
+    SELECT sum(CASE WHEN relid = 'pg_class'::regclass THEN n_tup_ins + n_tup_upd + n_tup_del ELSE 0 END
+               + analyze_count + autoanalyze_count) AS changes
+    FROM pg_stat_all_tables
+), advice (setting, effect, evidence, better_value) AS (
+    SELECT 'early_send', 'helps',
+           format('Commits wait for this server''s flush, and then for that of %s. Set it there too.',
+                  string_agg(quote_ident(application_name), ', ' ORDER BY application_name)),
+           'on'
+    FROM settings, senders
+    WHERE NOT early_send AND NOT logical AND sync_state IN ('sync', 'quorum')
+      AND current_setting('fsync')::boolean AND current_setting('synchronous_commit') NOT IN ('off', 'local')
+    HAVING count(*) > 0
+  UNION ALL
+    SELECT 'hold_async_senders', 'helps',
+           format('%s can get WAL that the synchronous standbys lack, and so be ahead after a failover.',
+                  string_agg(quote_ident(application_name), ', ' ORDER BY application_name)),
+           'on'
+    FROM settings, senders
+    WHERE NOT hold AND sync_state = 'async'
+      AND EXISTS (SELECT FROM senders WHERE NOT logical AND sync_state IN ('sync', 'quorum'))
+    HAVING count(*) > 0
+  UNION ALL
+    SELECT 'hold_async_senders', 'hurts',
+           format('No synchronous standby is connected, so %s can get no new WAL.',
+                  string_agg(quote_ident(application_name), ', ' ORDER BY application_name)),
+           'off'
+    FROM settings, senders
+    WHERE hold AND sync_state = 'async' AND current_setting('synchronous_standby_names') <> ''
+      AND NOT EXISTS (SELECT FROM senders WHERE sync_state IN ('sync', 'quorum'))
+    HAVING count(*) > 0
+  UNION ALL
+    SELECT 'torn_page_protection', 'helps',
+           format('%s full-page images make up about %s%% of %s of WAL. Set it on every standby first.',
+                  wal_fpi, round(100 * image_bytes / wal_bytes), pg_size_pretty(wal_bytes)),
+           'double_writes'
+    FROM settings, wal
+    WHERE protection = 'full_pages' AND current_setting('full_page_writes')::boolean
+      AND wal_fpi >= 1000 AND wal_fpi >= wal_bytes / 50000 AND image_bytes >= wal_bytes / 2
+  UNION ALL
+    SELECT 'torn_page_protection', 'hurts',
+           'Nothing mends a page that a power cut tears, unless the storage writes whole pages or none.',
+           'double_writes'
+    FROM settings
+    WHERE protection = 'off'
+  UNION ALL
+    SELECT 'lazy_snapshots', 'helps',
+           format('Decoding has spilled or streamed %s beside %s changes to this database''s catalog.',
+                  pg_size_pretty(sum(spill_bytes + stream_bytes)), changes),
+           'on'
+    FROM settings, catalog, pg_stat_replication_slots JOIN pg_replication_slots USING (slot_name)
+    WHERE NOT lazy_snapshots AND database = current_database() AND changes >= 1000
+    GROUP BY changes
+    HAVING sum(spill_bytes + stream_bytes) >= pg_size_bytes('16MB')
+  UNION ALL
+    SELECT 'apply_workers', 'helps',
+           format('Subscription %I reads changes %s after they were sent, if the two clocks agree.',
+                  subname, last_msg_receipt_time - last_msg_send_time),
+           '4'
+    FROM settings, pg_stat_subscription
+    WHERE NOT apply_workers AND relid IS NULL AND last_msg_receipt_time - last_msg_send_time >= '1 s'
+)
+SELECT 'pg_headway.' || setting AS setting, effect, evidence,
+       format('ALTER SYSTEM SET pg_headway.%s = %L; SELECT pg_reload_conf();', setting, better_value) AS statement
+FROM advice
+ORDER BY 1, 2, 3;

@@ -1,0 +1,119 @@
+# A primary, its synchronous standby and a subscriber on the disk model, with a
+# load that gives every feature something to do.
+package Headway::AllFeatures;
+
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::Ledger;
+use Headway::Node;
+use Headway::Wait;
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+my @tables = qw(ledger_accounts ledger_entries long_running);
+
+sub _new_primary
+{
+	my ($name, %options) = @_;
+	my $node = Headway::Node->new($name, %options);
+	$node->init(allows_streaming => 'logical');
+	$node->append_conf('postgresql.conf', slurp_file('t/all_features.conf'))
+	  unless $options{stock};
+	$node->configure(shared_buffers => '2MB', max_wal_size => '32MB');
+	$node->start;
+	$node->create_extension unless $options{stock};
+	$node->query('CREATE EXTENSION amcheck; CREATE TABLE long_running (id serial PRIMARY KEY)');
+	return $node;
+}
+
+# Every feature is on, unless the nodes are to be "stock => 1".
+sub new
+{
+	my ($class, %options) = @_;
+	$options{disk} = { power_cuts => 1, sync_ms => 1 };
+
+	my $primary = _new_primary('primary', %options);
+	my $ledger = Headway::Ledger->new($primary, accounts => 20_000);
+	$primary->query('CREATE PUBLICATION everything FOR TABLE ' . join ', ', @tables);
+
+	my $standby = $primary->new_standby('standby', %options);
+	$standby->start;
+	$primary->set(synchronous_standby_names => 'standby');
+
+	my $subscriber = _new_primary('subscriber', %options);
+	$ledger->create_tables($subscriber);
+	$subscriber->query("CREATE SUBSCRIPTION subscriber CONNECTION '"
+		  . $primary->connstr('postgres')
+		  . "' PUBLICATION everything");
+	$subscriber->wait_for_subscription_sync($primary, 'subscriber');
+
+	return bless { nodes => [ $primary, $standby, $subscriber ], ledger => $ledger }, $class;
+}
+
+sub nodes
+{
+	my ($self) = @_;
+	return @{ $self->{nodes} };
+}
+
+sub ledger
+{
+	my ($self) = @_;
+	return $self->{ledger};
+}
+
+# Catalog commits beside an open transaction, and a checkpoint, while the ledger runs.
+sub work
+{
+	my ($self) = @_;
+	my ($primary) = $self->nodes;
+	my $session = $primary->background_psql('postgres');
+	$session->query_safe('BEGIN; INSERT INTO long_running DEFAULT VALUES');
+	$primary->query('CREATE TABLE storm (); DROP TABLE storm;' x 3 . 'CHECKPOINT');
+	$self->ledger->wait_for_commits(200);
+	$session->query_safe('INSERT INTO long_running DEFAULT VALUES; COMMIT');
+	$session->quit;
+	return;
+}
+
+sub every_feature_runs
+{
+	my ($self, $when) = @_;
+	my ($primary, undef, $subscriber) = my @nodes = $self->nodes;
+	$_->query('SELECT headway.reset_stats()') for @nodes;
+	for my $counter (
+		[ $primary, 'wal_senders', 'early_bytes' ],
+		[ $primary, 'decoding', 'snapshots_deferred' ],
+		[ $subscriber, 'apply', 'parallel_transactions' ],
+		map { [ $_, 'double_writes', 'pages_written' ] } @nodes)
+	{
+		my ($node, @column) = @$counter;
+		wait_for("@column on " . $node->name,
+			sub { $node->counter(@column) > 0 or $self->work });
+	}
+	is( $primary->query(
+			"SELECT string_agg(feature, ' ' ORDER BY feature) FROM headway.status
+			WHERE active AND feature <> 'parallel_apply'"),
+		'double_writes early_send hold_async_senders lazy_snapshots',
+		"every feature runs $when");
+	return;
+}
+
+# The ledger must be stopped.
+sub nodes_are_equal
+{
+	my ($self, $when) = @_;
+	my ($primary, @followers) = $self->nodes;
+
+	# A commit that was in flight may still be waiting for the standby.
+	$primary->wait_until(
+		"SELECT count(*) = 0 FROM pg_stat_activity WHERE query LIKE 'WITH credit%'");
+	$primary->wait_for_catchup($_->name, 'replay', $primary->lsn('flush')) for @followers;
+	is($self->ledger->problems($_), '', $_->name . " has every commit $when") for $self->nodes;
+	is($_->contents(@tables), $primary->contents(@tables), $_->name . " equals the primary $when")
+	  for @followers;
+	return;
+}
+
+1;
