@@ -1,0 +1,33 @@
+/*
+ * standby_protection.h
+ *		Whether standbys protect their pages by double writes.
+ *
+ * Double writes know the answer and act on it; the replication stream, which
+ * belongs to early send, carries it.  They meet here.
+ */
+#ifndef STANDBY_PROTECTION_H
+#define STANDBY_PROTECTION_H
+
+typedef enum StandbyProtection
+{
+	STANDBY_PROTECTION_UNKNOWN, /* not a standby, or it has not said yet */
+	STANDBY_UNPROTECTED,		/* it says so, or it lacks pg_headway */
+	STANDBY_PROTECTED,
+} StandbyProtection;
+
+/*
+ * Set by double writes.  The walreceiver asks before each sleep, so it must be
+ * cheap; WalRcvForceReply() wakes it when the answer has changed.
+ */
+extern bool (*headway_protects_pages) (void);
+
+/*
+ * Set by double writes.  Called in a physical walsender, with no lock held,
+ * after each message from its standby once the answer is known.
+ */
+extern void (*headway_standby_reported) (StandbyProtection protection);
+
+/* Set by early send.  For any process; index is into WalSndCtl->walsnds. */
+extern StandbyProtection (*headway_standby_protection) (int index);
+
+#endif							/* STANDBY_PROTECTION_H */
