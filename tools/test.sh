@@ -74,7 +74,10 @@ suite_isolation() {
 	mapfile -t specs < <(basename -s .spec t/specs/*.spec)
 	with_server isolation "$(cat t/all_features.conf)
 		wal_level = logical
-		max_prepared_transactions = 10" \
+		max_prepared_transactions = 10
+		autovacuum = off
+		dynamic_library_path = '\$libdir:$RIG_DIR'
+		output_plugin_libraries = 'catalog_probe'" \
 		"${PG_REGRESS%/regress/*}/isolation/pg_isolation_regress" --bindir="${pg_config%/*}" \
 		--inputdir=t --outputdir="$TESTLOGDIR/isolation" "${specs[@]}"
 }

@@ -1,8 +1,95 @@
+/*
+ * lazy_snapshots.c
+ *		The setting, the status row, and the state kept for each builder.
+ */
 #include "postgres.h"
 
 #include "headway.h"
 
+#include "access/xlog.h"
+#include "lazy_snapshots.h"
+#include "miscadmin.h"
+#include "utils/guc.h"
+
+bool		lazy_snapshots = false;
+slist_head	decoders = SLIST_STATIC_INIT(decoders);
+
+static void
+forget_decoder(void *decoder)
+{
+	slist_delete(&decoders, &((Decoder *) decoder)->node);
+}
+
+static void
+start_decoder(SnapBuild *builder)
+{
+	Decoder    *decoder = MemoryContextAllocZero(builder->context, sizeof(Decoder));
+
+	decoder->builder = builder;
+	decoder->slot_name = MyReplicationSlot->data.name;
+	decoder->counters = decoding_counters_attach(builder->in_slot_creation);
+	decoder->log.database = MyDatabaseId;
+	decoder->log.store = &log_files;
+	decoder->log.owner = decoder;
+
+	decoder->on_free.func = forget_decoder;
+	decoder->on_free.arg = decoder;
+	MemoryContextRegisterResetCallback(builder->context, &decoder->on_free);
+	slist_push_head(&decoders, &decoder->node);
+}
+
+static void
+tidy_decoder(SnapBuild *builder)
+{
+	Decoder    *decoder = decoder_of(builder);
+
+	snapshots_purge(decoder);
+	delivery_tidy(decoder);
+}
+
+static const SnapshotHooks hooks = {
+	.start = start_decoder,
+	.build = snapshot_build,
+	.committed = snapshot_lists_xid,
+	.purged = tidy_decoder,
+	.distribute = delivery_defer,
+	.need = delivery_on_need,
+	.overwrite = snapshot_overwrite,
+	.replay = replay_catch_up,
+	.replayed = replay_clean_caches,
+};
+
+static bool
+report_status(StringInfo detail)
+{
+	if (!lazy_snapshots)
+		return false;
+
+	if (wal_level < WAL_LEVEL_LOGICAL)
+		appendStringInfoString(detail, "This server does no logical decoding. Set \"wal_level\" to \"logical\" and restart it.");
+	else if (max_replication_slots == 0)
+		appendStringInfoString(detail, "This server does no logical decoding. Raise \"max_replication_slots\" and restart it.");
+	else if (RecoveryInProgress() && GetActiveWalLevelOnStandby() < WAL_LEVEL_LOGICAL)
+		appendStringInfoString(detail, "This standby cannot do logical decoding. Set \"wal_level\" to \"logical\" on the primary and restart that.");
+	return detail->len == 0;
+}
+
 void
 lazy_snapshots_init(void)
 {
+	DefineCustomBoolVariable("pg_headway.lazy_snapshots",
+							 "Keeps the cost of logical decoding linear in the number of catalog changes.",
+							 "An open transaction gets a new catalog snapshot only when it needs one.",
+							 &lazy_snapshots, false, PGC_SUSET, 0, NULL, NULL, NULL);
+
+	/* Two modules could not both decide what a snapshot means. */
+	if (snapshot_hooks != NULL)
+		ereport(ERROR,
+				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("another module has taken the snapshot hooks of logical decoding"),
+				errhint("Remove that module or pg_headway from \"shared_preload_libraries\"."));
+	snapshot_hooks = &hooks;
+
+	decoding_counters_init();
+	headway_register_status("lazy_snapshots", "pg_headway.lazy_snapshots", report_status);
 }

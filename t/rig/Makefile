@@ -16,15 +16,21 @@ headers := $(wildcard $(source)/extension/*.h $(source)/extension/*/*.h)
 unit_tests := $(patsubst $(source)/t/%.c,%,$(wildcard $(source)/t/unit/*_test.c $(source)/t/unit/*/*_test.c))
 fuzzers := $(patsubst $(source)/t/%.c,%,$(wildcard $(source)/t/fuzz/*_fuzz.c))
 programs := $(patsubst $(rig)/%.c,rig/%,$(filter-out $(rig)/disk_model.c,$(wildcard $(rig)/*.c)))
+modules := $(patsubst $(source)/t/modules/%.c,rig/%.so,$(wildcard $(source)/t/modules/*.c))
 
 .PHONY: rig units fuzzers
-rig: $(programs) $(patsubst $(rig)/%.c,rig/%.so,$(wildcard $(rig)/disk_model.c))
+rig: $(programs) $(modules) $(patsubst $(rig)/%.c,rig/%.so,$(wildcard $(rig)/disk_model.c))
 units: $(unit_tests)
 fuzzers: $(fuzzers)
 
 rig/%.so: $(rig)/%.c $(wildcard $(rig)/*.h)
 	@mkdir -p $(@D)
 	$(CC) $(rig_cflags) -shared -fPIC -o $@ $< -ldl -pthread
+
+# Servers find these through dynamic_library_path.
+rig/%.so: $(source)/t/modules/%.c
+	@mkdir -p $(@D)
+	$(CC) $(server_cflags) $(server_cppflags) -shared -fPIC -o $@ $<
 
 rig/%: $(rig)/%.c $(wildcard $(rig)/*.h)
 	@mkdir -p $(@D)

@@ -1,0 +1,118 @@
+/*
+ * lazy_snapshots.h
+ *		What the files of lazy snapshots share.  README.md has the invariants.
+ *
+ * lazy_snapshots.c	the setting, the hooks and each builder's state
+ * snapshots.c		snapshots of constant size, over commit_index.c
+ * delivery.c		marks transactions stale, and queues a snapshot on need
+ * replay.c			executes deferred invalidations, from message_log.c
+ * log_files.c		the part of that log that does not fit in memory
+ * counters.c		headway.decoding
+ */
+#ifndef LAZY_SNAPSHOTS_H
+#define LAZY_SNAPSHOTS_H
+
+#include "commit_index.h"
+#include "lib/ilist.h"
+#include "message_log.h"
+#include "replication/logical.h"
+#include "replication/snapbuild_internal.h"
+#include "replication/snapshot_hooks.h"
+
+/* On a top-level transaction whose queue lacks the builder's snapshot. */
+#define RBTXN_IS_STALE RBTXN_HOOK_FLAG
+
+/* One for each snapshot builder, in its memory context. */
+typedef struct Decoder
+{
+	SnapBuild  *builder;
+	slist_node	node;
+	MemoryContextCallback on_free;
+	NameData	slot_name;
+	struct SlotCounters *counters;
+
+	CommitIndex commits;
+	SnapshotNumber newest_snapshot;
+	size_t		indexed_xids;	/* how much of builder->committed is in it */
+
+	MessageLog	log;
+	bool		has_deferred;	/* ever */
+	bool		may_be_stale;	/* false if no transaction is marked */
+
+	/* The latest catalog commit, and where its messages start. */
+	TransactionId committer;
+	XLogRecPtr	committer_lsn;
+	LogPosition committer_start;
+
+	/* The latest transactional logical message, and where its record ends. */
+	TransactionId messenger;
+	XLogRecPtr	messenger_end;
+
+	/* The replay under way. */
+	struct
+	{
+		bool		active;
+		bool		reading_log;
+		LogPosition start;
+		LogPosition reached;
+	}			replay;
+} Decoder;
+
+/* The columns of headway.decoding, in order. */
+typedef enum DecodingCounter
+{
+	SNAPSHOTS_DEFERRED,
+	SNAPSHOTS_DELIVERED,
+	BYTES_AVOIDED,
+	EAGER_BYTES,
+	DECODING_COUNTERS
+} DecodingCounter;
+
+/* lazy_snapshots.c */
+extern bool lazy_snapshots;
+extern slist_head decoders;
+
+/* snapshots.c */
+extern bool snapshot_build(SnapBuild *builder, Snapshot header);
+extern bool snapshot_lists_xid(Snapshot snapshot, TransactionId xid);
+extern bool snapshot_overwrite(Snapshot copy, Snapshot next);
+extern void snapshots_purge(Decoder *decoder);
+
+/* delivery.c */
+extern bool delivery_defer(SnapBuild *builder, TransactionId xid, XLogRecPtr lsn);
+extern void delivery_on_need(SnapBuild *builder, TransactionId xid, XLogRecPtr lsn);
+extern void delivery_mark_stale(Decoder *decoder, ReorderBufferTXN *txn);
+extern void delivery_tidy(Decoder *decoder);
+
+/* replay.c */
+extern void replay_catch_up(ReorderBuffer *rb, ReorderBufferTXN *txn, Snapshot snapshot, XLogRecPtr lsn);
+extern void replay_clean_caches(ReorderBuffer *rb, ReorderBufferTXN *txn, bool failed);
+
+/* log_files.c */
+extern const ChunkStore log_files;
+
+/* counters.c */
+extern void decoding_counters_init(void);
+extern struct SlotCounters *decoding_counters_attach(bool slot_is_new);
+extern void decoding_count(const Decoder *decoder, DecodingCounter counter, uint64 amount);
+
+/* There is more than one only until a failed command's memory is freed. */
+static inline Decoder *
+decoder_of(const SnapBuild *builder)
+{
+	Decoder    *decoder = slist_head_element(Decoder, node, &decoders);
+
+	while (unlikely(decoder->builder != builder))
+		decoder = slist_container(Decoder, node, slist_next_node(&decoders, &decoder->node));
+	return decoder;
+}
+
+/*
+ * We keep three things in fields that historic snapshots leave unused.  They
+ * survive the reorder buffer's copying and spilling.
+ */
+#define SNAPSHOT_NUMBER(snapshot) ((snapshot)->speculativeToken)
+#define SNAPSHOT_LOG_POSITION(snapshot) ((snapshot)->snapXactCompletionCount)
+#define SNAPSHOT_INDEX(snapshot) ((snapshot)->vistest)	/* NULL if it has xip */
+
+#endif							/* LAZY_SNAPSHOTS_H */

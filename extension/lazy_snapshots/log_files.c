@@ -1,0 +1,122 @@
+/*
+ * log_files.c
+ *		Keeps the message log's oldest chunks among the slot's spill files.
+ *
+ * Only the process that wrote a file reads it, so they have no header.  Their
+ * names start with "xid", for any server to remove them with its own.
+ */
+#include "postgres.h"
+
+#include "headway.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "lazy_snapshots.h"
+#include "storage/fd.h"
+#include "utils/wait_event.h"
+
+#define CHUNKS_PER_FILE 256
+
+static void
+name_file(char *path, const Decoder *decoder, uint64 file_number)
+{
+	snprintf(path, MAXPGPATH, "%s/%s/xid-invalidations-" UINT64_FORMAT ".spill",
+			 PG_REPLSLOT_DIR, NameStr(decoder->slot_name), file_number);
+}
+
+static off_t
+offset_of_chunk(uint64 number)
+{
+	return (off_t) (number % CHUNKS_PER_FILE * sizeof(MessageChunk));
+}
+
+/* An error's clean-up closes the file. */
+static int
+open_chunk(char *path, const Decoder *decoder, uint64 number, int flags)
+{
+	int			file;
+
+	name_file(path, decoder, number / CHUNKS_PER_FILE);
+	file = OpenTransientFile(path, flags | PG_BINARY);
+	if (file < 0)
+		ereport(ERROR,
+				errcode_for_file_access(),
+				errmsg("could not open file \"%s\": %m", path));
+	return file;
+}
+
+static void
+close_chunk(const char *path, int file)
+{
+	if (CloseTransientFile(file) != 0)
+		ereport(ERROR,
+				errcode_for_file_access(),
+				errmsg("could not close file \"%s\": %m", path));
+}
+
+static void
+write_chunk(void *owner, uint64 number, const MessageChunk *chunk)
+{
+	ReorderBuffer *rb = ((Decoder *) owner)->builder->reorder;
+	char		path[MAXPGPATH];
+	int			file = open_chunk(path, owner, number, O_CREAT | O_WRONLY);
+
+	/* A short write sets no errno. */
+	errno = ENOSPC;
+	pgstat_report_wait_start(WAIT_EVENT_REORDER_BUFFER_WRITE);
+	if (pg_pwrite(file, chunk, sizeof(*chunk), offset_of_chunk(number)) != sizeof(*chunk))
+		ereport(ERROR,
+				errcode_for_file_access(),
+				errmsg("could not write to file \"%s\": %m", path),
+				errhint("Make room on that disk or raise \"logical_decoding_work_mem\", then decode again."));
+	pgstat_report_wait_end();
+	close_chunk(path, file);
+
+	rb->spillCount++;
+	rb->spillBytes += sizeof(*chunk);
+}
+
+static void
+read_chunk(void *owner, uint64 number, MessageChunk *chunk)
+{
+	char		path[MAXPGPATH];
+	int			file = open_chunk(path, owner, number, O_RDONLY);
+	ssize_t		length;
+
+	pgstat_report_wait_start(WAIT_EVENT_REORDER_BUFFER_READ);
+	length = pg_pread(file, chunk, sizeof(*chunk), offset_of_chunk(number));
+	pgstat_report_wait_end();
+
+	if (length < 0)
+		ereport(ERROR,
+				errcode_for_file_access(),
+				errmsg("could not read file \"%s\": %m", path));
+	if (length != sizeof(*chunk))
+		ereport(ERROR,
+				errcode(ERRCODE_DATA_CORRUPTED),
+				errmsg("file \"%s\" is shorter than it was written", path),
+				errhint("Decode again; the file is then made anew from WAL."));
+	close_chunk(path, file);
+}
+
+static void
+forget_chunks(void *owner, uint64 first, uint64 end)
+{
+	for (uint64 file_number = first / CHUNKS_PER_FILE; file_number < end / CHUNKS_PER_FILE; file_number++)
+	{
+		char		path[MAXPGPATH];
+
+		name_file(path, owner, file_number);
+		if (unlink(path) != 0 && errno != ENOENT)
+			ereport(ERROR,
+					errcode_for_file_access(),
+					errmsg("could not remove file \"%s\": %m", path));
+	}
+}
+
+const ChunkStore log_files = {
+	.write = write_chunk,
+	.read = read_chunk,
+	.forget = forget_chunks,
+};

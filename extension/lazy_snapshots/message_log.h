@@ -1,0 +1,58 @@
+/*
+ * message_log.h
+ *		The invalidation messages that open transactions have yet to execute,
+ *		stored once for all of them.
+ */
+#ifndef MESSAGE_LOG_H
+#define MESSAGE_LOG_H
+
+#include "storage/sinval.h"
+
+#define MESSAGES_PER_CHUNK 4096
+
+/* The number of messages that were appended before this one. */
+typedef uint64 LogPosition;
+
+typedef struct MessageChunk
+{
+	uint32		keys[MESSAGES_PER_CHUNK];
+	int8		kinds[MESSAGES_PER_CHUNK];
+} MessageChunk;
+
+/* Where chunks go that do not fit in memory.  They are written in order. */
+typedef struct ChunkStore
+{
+	void		(*write) (void *owner, uint64 number, const MessageChunk *chunk);
+	void		(*read) (void *owner, uint64 number, MessageChunk *chunk);
+	/* Chunks first to end - 1 will not be read again. */
+	void		(*forget) (void *owner, uint64 first, uint64 end);
+} ChunkStore;
+
+/*
+ * Start from zeroes and set the first three fields.  Only appending
+ * allocates, in the current memory context.
+ */
+typedef struct MessageLog
+{
+	Oid			database;
+	const ChunkStore *store;
+	void	   *owner;
+
+	LogPosition end;
+	uint64		first_kept;		/* chunk numbers; those between the two */
+	uint64		first_resident; /* are in the store */
+	MessageChunk **resident;
+	uint64		resident_count;
+	uint64		resident_space;
+	MessageChunk *reloaded;		/* a copy of one stored chunk */
+	uint64		reloaded_number;
+} MessageLog;
+
+extern bool message_log_accepts(const SharedInvalidationMessage *messages, uint32 count);
+extern void message_log_append(MessageLog *log, const SharedInvalidationMessage *messages,
+							   uint32 count, Size memory_limit);
+extern void message_log_read(MessageLog *log, LogPosition from, LogPosition to,
+							 void (*visit) (SharedInvalidationMessage *message));
+extern void message_log_trim(MessageLog *log, LogPosition oldest_needed);
+
+#endif							/* MESSAGE_LOG_H */

@@ -1,0 +1,101 @@
+/*
+ * replay.c
+ *		Executes deferred invalidations where stock would find them queued.
+ */
+#include "postgres.h"
+
+#include "headway.h"
+
+#include "lazy_snapshots.h"
+#include "miscadmin.h"
+#include "utils/inval.h"
+
+/* How many messages to execute between signs of life. */
+#define MESSAGES_PER_STEP 2048
+
+static inline Decoder *
+decoder_of_buffer(const ReorderBuffer *rb)
+{
+	return decoder_of(((LogicalDecodingContext *) rb->private_data)->snapshot_builder);
+}
+
+/* The end of other transactions' messages: a transaction executes its own. */
+static LogPosition
+end_of_others(const Decoder *decoder, const ReorderBufferTXN *txn)
+{
+	return txn->xid == decoder->committer ? decoder->committer_start : decoder->log.end;
+}
+
+static void
+execute_messages(Decoder *decoder, LogPosition from, LogPosition to)
+{
+	decoder->replay.reading_log = true;
+	message_log_read(&decoder->log, from, to, LocalExecuteInvalidationMessage);
+	decoder->replay.reading_log = false;
+}
+
+/* Moving on to a snapshot executes the messages of the commits passed over. */
+void
+replay_catch_up(ReorderBuffer *rb, ReorderBufferTXN *txn, Snapshot snapshot, XLogRecPtr lsn)
+{
+	Decoder    *decoder = decoder_of_buffer(rb);
+	LogPosition goal = SNAPSHOT_LOG_POSITION(snapshot);
+
+	if (XLogRecPtrIsInvalid(lsn))
+	{
+		decoder->replay.active = decoder->has_deferred;
+		decoder->replay.reading_log = false;
+		decoder->replay.start = decoder->replay.reached = goal;
+		return;
+	}
+
+	goal = Min(goal, end_of_others(decoder, txn));
+	while (decoder->replay.reached < goal)
+	{
+		LogPosition step_end = Min(goal, decoder->replay.reached + MESSAGES_PER_STEP);
+
+		execute_messages(decoder, decoder->replay.reached, step_end);
+		decoder->replay.reached = step_end;
+		if (step_end < goal)
+		{
+			CHECK_FOR_INTERRUPTS();
+			rb->update_progress_txn(rb, txn, lsn);
+		}
+	}
+}
+
+/*
+ * The replay has cached catalog rows of the past.  Remove those that have
+ * changed since, by commits that the transaction has not reached, too.
+ */
+void
+replay_clean_caches(ReorderBuffer *rb, ReorderBufferTXN *txn, bool failed)
+{
+	Decoder    *decoder = decoder_of_buffer(rb);
+	LogPosition start = decoder->replay.start;
+	LogPosition end;
+
+	if (!decoder->replay.active)
+		return;
+
+	/* Stock tells a transaction of no commit after its PREPARE. */
+	end = rbtxn_skip_prepared(txn) ? decoder->replay.reached : end_of_others(decoder, txn);
+
+	/*
+	 * Plugins notice a reset of all caches, so it must come exactly when
+	 * stock's list would overflow; or when the log could not be read.
+	 */
+	if (start < end && !rbtxn_distr_inval_overflowed(txn))
+	{
+		if (txn->ninvalidations_distributed + (end - start) >= max_distributed_invalidations ||
+			decoder->replay.reading_log)
+			InvalidateSystemCaches();
+		else
+			execute_messages(decoder, start, end);
+	}
+	decoder->replay.active = false;
+
+	/* A stream that met an aborted subtransaction discards queued snapshots. */
+	if (failed && !rbtxn_is_prepared(txn))
+		delivery_mark_stale(decoder, txn);
+}
