@@ -39,6 +39,12 @@ extern void parallel_apply_init(void);
 /* Every SQL function starts with this. */
 extern void headway_require_preload(void);
 
+/* Two modules could not both decide what a set of hooks decides. */
+extern void headway_require_free_hooks(const void *hooks, const char *purpose);
+
+/* The library's file, for background workers to find their entry in. */
+extern const char *headway_library_path(void);
+
 /*
  * Reserve shared memory, from a feature's init function.  size() runs once
  * MaxBackends is known, and may request LWLocks.  init() gets zeroed memory

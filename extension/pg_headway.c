@@ -57,3 +57,30 @@ headway_require_preload(void)
 				errmsg("pg_headway is not preloaded"),
 				errhint("Add pg_headway to \"shared_preload_libraries\" and restart the server."));
 }
+
+void
+headway_require_free_hooks(const void *hooks, const char *purpose)
+{
+	if (hooks != NULL)
+		ereport(ERROR,
+				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("another module has taken the hooks of %s", purpose),
+				errhint("Remove that module or pg_headway from \"shared_preload_libraries\"."));
+}
+
+/* It may have been preloaded by a path outside dynamic_library_path. */
+const char *
+headway_library_path(void)
+{
+	for (DynamicFileList *module = get_first_loaded_module(); module != NULL; module = get_next_loaded_module(module))
+	{
+		const char *path;
+		const char *name;
+		const char *version;
+
+		get_loaded_module_details(module, &path, &name, &version);
+		if (name != NULL && strcmp(name, "pg_headway") == 0)
+			return path;
+	}
+	return "pg_headway";
+}

@@ -34,20 +34,19 @@ state_file_init(void)
 	headway_reserve_shared_memory("pg_headway state files", no_shared_memory, name_wait_event);
 }
 
-static bool
-report_failure(int elevel, const char *action, const char *path)
+bool
+report_file_failure(int elevel, const char *action, const char *path)
 {
 	pgstat_report_wait_end();
 	ereport(elevel,
 			errcode_for_file_access(),
 			errmsg("could not %s file \"%s\": %m", action, path),
-			errhint("Check the free space, permissions and health of the disk that holds \"%s\".", XLOGDIR));
+			errhint("Check the free space, permissions and health of the disk that holds it."));
 	return false;
 }
 
-/* Keeps errno, which describes the failure being reported. */
-static void
-close_quietly(int fd)
+void
+close_keeping_errno(int fd)
 {
 	int			saved_errno = errno;
 
@@ -84,14 +83,14 @@ state_file_read(const StateKind *kind, void *payload)
 	if (fd < 0)
 	{
 		if (errno != ENOENT)
-			report_failure(ERROR, "open", path);
+			report_file_failure(ERROR, "open", path);
 		return STATE_MISSING;
 	}
 	pgstat_report_wait_start(state_file_wait_event);
 	length = pg_pread(fd, sector, sizeof(sector), 0);
-	close_quietly(fd);
+	close_keeping_errno(fd);
 	if (length < 0)
-		report_failure(ERROR, "read", path);
+		report_file_failure(ERROR, "read", path);
 	pgstat_report_wait_end();
 	return state_decode(kind, GetSystemIdentifier(), sector, length, payload);
 }
@@ -107,13 +106,13 @@ state_file_write(const StateKind *kind, const void *payload, int elevel)
 	snprintf(temporary, sizeof(temporary), "%s.tmp", state_file_path(kind, path));
 	fd = BasicOpenFile(temporary, O_WRONLY | O_CREAT | O_TRUNC | PG_BINARY);
 	if (fd < 0)
-		return report_failure(elevel, "create", temporary);
+		return report_file_failure(elevel, "create", temporary);
 
 	pgstat_report_wait_start(state_file_wait_event);
 	done = write_sector(kind, fd, payload);
-	close_quietly(fd);
+	close_keeping_errno(fd);
 	if (!done)
-		return report_failure(elevel, "write", temporary);
+		return report_file_failure(elevel, "write", temporary);
 	done = durable_rename(temporary, path, elevel) == 0;
 	pgstat_report_wait_end();
 	return done;
@@ -126,7 +125,7 @@ state_file_overwrite(const StateKind *kind, int fd, const void *payload, int ele
 
 	pgstat_report_wait_start(state_file_wait_event);
 	if (!write_sector(kind, fd, payload))
-		return report_failure(elevel, "write", state_file_path(kind, path));
+		return report_file_failure(elevel, "write", state_file_path(kind, path));
 	pgstat_report_wait_end();
 	return true;
 }

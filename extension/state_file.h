@@ -27,4 +27,8 @@ extern bool state_file_overwrite(const StateKind *kind, int fd, const void *payl
 /* Removes the file durably, if it exists. */
 extern bool state_file_remove(const StateKind *kind, int elevel);
 
+/* For any file: says "could not ACTION file", with errno and a hint.  Returns false. */
+extern bool report_file_failure(int elevel, const char *action, const char *path);
+extern void close_keeping_errno(int fd);
+
 #endif							/* STATE_FILE_H */

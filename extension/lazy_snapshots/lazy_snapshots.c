@@ -82,12 +82,7 @@ lazy_snapshots_init(void)
 							 "An open transaction gets a new catalog snapshot only when it needs one.",
 							 &lazy_snapshots, false, PGC_SUSET, 0, NULL, NULL, NULL);
 
-	/* Two modules could not both decide what a snapshot means. */
-	if (snapshot_hooks != NULL)
-		ereport(ERROR,
-				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("another module has taken the snapshot hooks of logical decoding"),
-				errhint("Remove that module or pg_headway from \"shared_preload_libraries\"."));
+	headway_require_free_hooks(snapshot_hooks, "logical decoding");
 	snapshot_hooks = &hooks;
 
 	decoding_counters_init();

@@ -1,0 +1,158 @@
+/*
+ * batch_format.c
+ *		Packs pages into a batch, checks one, and unpacks it.
+ */
+#include "postgres.h"
+
+#ifdef USE_LZ4
+#include <lz4.h>
+#endif
+
+#include "batch_format.h"
+#include "utils/memutils.h"
+
+#define BATCH_MAGIC 0x48574442
+
+static char *
+stored_pages(const BatchHeader *batch)
+{
+	return (char *) batch + BATCH_DIRECTORY_SIZE(batch->page_count);
+}
+
+static pg_crc32c
+crc_of(const void *data, size_t length)
+{
+	pg_crc32c	crc;
+
+	INIT_CRC32C(crc);
+	COMP_CRC32C(crc, data, length);
+	FIN_CRC32C(crc);
+	return crc;
+}
+
+static pg_crc32c
+directory_crc(const BatchHeader *batch)
+{
+	const size_t start = offsetof(BatchHeader, version);
+
+	return crc_of((const char *) batch + start, BATCH_DIRECTORY_SIZE(batch->page_count) - start);
+}
+
+void
+batch_begin(BatchHeader *batch, BatchIdentity identity, int page_count)
+{
+	Assert(page_count > 0 && page_count <= MAX_BATCH_PAGES);
+	batch->magic = BATCH_MAGIC;
+	batch->version = LOG_FORMAT_VERSION;
+	batch->page_count = page_count;
+	batch->identity = identity;
+	batch->pages_length = 0;
+}
+
+static bool
+store_compressed(BatchEntry *entry, const char *page, char *stored)
+{
+#ifdef USE_LZ4
+	entry->stored_length = LZ4_compress_default(page, stored, BLCKSZ, BLCKSZ - 1);
+	entry->hole_offset = STORED_AS_LZ4;
+	return entry->stored_length > 0;
+#else
+	return false;
+#endif
+}
+
+/* The checksum covers the hole, and some pages keep data there: only zeros go. */
+static void
+store_without_hole(BatchEntry *entry, const char *page, char *stored)
+{
+	size_t		lower = ((const PageHeaderData *) page)->pd_lower;
+	size_t		upper = ((const PageHeaderData *) page)->pd_upper;
+
+	if (lower >= upper || upper > BLCKSZ || !pg_memory_is_all_zeros(page + lower, upper - lower))
+		lower = upper = 0;
+	memcpy(stored, page, lower);
+	memcpy(stored + lower, page + upper, BLCKSZ - upper);
+	entry->hole_offset = lower;
+	entry->stored_length = BLCKSZ - (upper - lower);
+}
+
+void
+batch_set_page(BatchHeader *batch, int index, const BufferTag *tag, const char *page, bool compress)
+{
+	BatchEntry *entry = &batch->entries[index];
+	char	   *stored = stored_pages(batch) + batch->pages_length;
+
+	entry->tag = *tag;
+	if (!compress || !store_compressed(entry, page, stored))
+		store_without_hole(entry, page, stored);
+	batch->pages_length += entry->stored_length;
+}
+
+void
+batch_seal(BatchHeader *batch, XLogRecPtr newest_lsn)
+{
+	char	   *end = stored_pages(batch) + batch->pages_length;
+
+	memset(end, 0, (char *) batch + batch_size(batch) - end);
+	batch->newest_lsn = newest_lsn;
+	batch->pages_crc = crc_of(stored_pages(batch), batch->pages_length);
+	batch->directory_crc = directory_crc(batch);
+}
+
+bool
+batch_header_is_valid(const BatchHeader *batch, BatchIdentity identity)
+{
+	return batch->magic == BATCH_MAGIC &&
+		batch->version == LOG_FORMAT_VERSION &&
+		memcmp(&batch->identity, &identity, sizeof(identity)) == 0 &&
+		batch->page_count > 0 && batch->page_count <= MAX_BATCH_PAGES &&
+		batch->pages_length <= batch->page_count * BLCKSZ;
+}
+
+bool
+batch_directory_is_valid(const BatchHeader *batch)
+{
+	size_t		total = 0;
+
+	if (!EQ_CRC32C(batch->directory_crc, directory_crc(batch)))
+		return false;
+	for (int i = 0; i < batch->page_count; i++)
+	{
+		const BatchEntry *entry = &batch->entries[i];
+
+		if (entry->stored_length > BLCKSZ || (uint32) entry->tag.forkNum > MAX_FORKNUM ||
+			(entry->hole_offset != STORED_AS_LZ4 && entry->hole_offset > entry->stored_length))
+			return false;
+		total += entry->stored_length;
+	}
+	return total == batch->pages_length;
+}
+
+bool
+batch_pages_are_valid(const BatchHeader *batch)
+{
+	return EQ_CRC32C(batch->pages_crc, crc_of(stored_pages(batch), batch->pages_length));
+}
+
+bool
+batch_get_page(const BatchHeader *batch, int index, size_t *cursor, char *page)
+{
+	const BatchEntry *entry = &batch->entries[index];
+	const char *stored = stored_pages(batch) + *cursor;
+	size_t		lower = entry->hole_offset;
+	size_t		hole = BLCKSZ - entry->stored_length;
+
+	*cursor += entry->stored_length;
+	if (entry->hole_offset == STORED_AS_LZ4)
+	{
+#ifdef USE_LZ4
+		return LZ4_decompress_safe(stored, page, entry->stored_length, BLCKSZ) == BLCKSZ;
+#else
+		return false;
+#endif
+	}
+	memcpy(page, stored, lower);
+	memset(page + lower, 0, hole);
+	memcpy(page + lower + hole, stored + lower, entry->stored_length - lower);
+	return true;
+}

@@ -1,0 +1,162 @@
+/*
+ * helpers.c
+ *		Two background workers that run the stages, so that others seldom must.
+ *
+ * They are a matter of speed alone, and exist only while staging is on.
+ */
+#include "postgres.h"
+
+#include "headway.h"
+
+#include "double_write.h"
+#include "miscadmin.h"
+#include "postmaster/bgworker.h"
+#include "postmaster/interrupt.h"
+#include "storage/ipc.h"
+#include "storage/proc.h"
+#include "utils/guc.h"
+
+/* Nobody waits for a staged page, so a batch can take its time to fill. */
+#define GATHER_MS	50
+#define RETRY_MS	1000
+#define IDLE_MS		10000
+
+#define VACANT		PG_UINT32_MAX
+
+static const char *const helper_names[HELPERS] = {"pg_headway page flusher", "pg_headway log trimmer"};
+static pg_atomic_uint32 *posts; /* each helper's ProcNumber, or VACANT */
+
+PGDLLEXPORT void double_write_helper_main(Datum argument);
+
+static Size
+posts_size(void)
+{
+	return HELPERS * sizeof(*posts);
+}
+
+static void
+posts_attach(void *memory)
+{
+	posts = memory;
+	for (int i = 0; i < HELPERS; i++)
+		pg_atomic_init_u32(&posts[i], VACANT);
+}
+
+void
+helpers_init(void)
+{
+	headway_reserve_shared_memory("pg_headway double-write helpers", posts_size, posts_attach);
+}
+
+/* Also replaces a helper that has gone, or found no slot before. */
+void
+helpers_launch(void)
+{
+	for (int i = 0; i < HELPERS; i++)
+	{
+		BackgroundWorker worker = {
+			.bgw_flags = BGWORKER_SHMEM_ACCESS,
+			.bgw_start_time = BgWorkerStart_PostmasterStart,
+			.bgw_restart_time = BGW_NEVER_RESTART,
+			.bgw_function_name = "double_write_helper_main",
+			.bgw_main_arg = Int32GetDatum(i),
+		};
+
+		strlcpy(worker.bgw_library_name, headway_library_path(), MAXPGPATH);
+		strlcpy(worker.bgw_name, helper_names[i], BGW_MAXLEN);
+		if (pg_atomic_read_u32(&posts[i]) == VACANT)
+			RegisterDynamicBackgroundWorker(&worker, NULL);
+	}
+}
+
+bool
+helpers_missing(void)
+{
+	return pg_atomic_read_u32(&posts[HELPER_FLUSHER]) == VACANT ||
+		pg_atomic_read_u32(&posts[HELPER_TRIMMER]) == VACANT;
+}
+
+void
+helper_wake(Helper helper)
+{
+	uint32		holder = pg_atomic_read_u32(&posts[helper]);
+
+	if (holder != VACANT)
+		SetLatch(&GetPGProcByNumber(holder)->procLatch);
+}
+
+static void
+nap(long milliseconds, int events)
+{
+	WaitLatch(MyLatch, events | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, milliseconds, double_write_waits.helper_idle);
+	ResetLatch(MyLatch);
+}
+
+static bool
+flush_once(void)
+{
+	if (staging_begin() == staging_end())
+	{
+		nap(IDLE_MS, WL_LATCH_SET);
+		return true;
+	}
+	if (staging_end() - stages_logged() < stages_batch_pages() / 2)
+		nap(GATHER_MS, WL_LATCH_SET);
+	return stages_write_home(staging_end(), LOG);
+}
+
+static bool
+trim_once(void)
+{
+	nap(IDLE_MS, WL_LATCH_SET);
+	return stages_log_bytes_used() < (uint64) double_write_log_size * 1024 * 1024 / 2 || stages_trim(LOG);
+}
+
+static void
+vacate_post(int code, Datum helper)
+{
+	uint32		self = MyProcNumber;
+
+	pg_atomic_compare_exchange_u32(&posts[DatumGetInt32(helper)], &self, VACANT);
+}
+
+static bool
+take_post(Helper helper)
+{
+	uint32		vacant = VACANT;
+
+	return pg_atomic_compare_exchange_u32(&posts[helper], &vacant, MyProcNumber);
+}
+
+static bool
+is_needed(void)
+{
+	return !ShutdownRequestPending && staging_state() != STAGING_OFF;
+}
+
+void
+double_write_helper_main(Datum argument)
+{
+	Helper		helper = DatumGetInt32(argument);
+
+	pqsignal(SIGHUP, SignalHandlerForConfigReload);
+	pqsignal(SIGTERM, SignalHandlerForShutdownRequest);
+	BackgroundWorkerUnblockSignals();
+	on_shmem_exit(vacate_post, argument);
+
+	/* Staging may come on again while the post is held, and launch nobody. */
+	while (is_needed() && take_post(helper))
+	{
+		while (is_needed())
+		{
+			if (ConfigReloadPending)
+			{
+				ConfigReloadPending = false;
+				ProcessConfigFile(PGC_SIGHUP);
+			}
+			if (!(helper == HELPER_FLUSHER ? flush_once() : trim_once()))
+				nap(RETRY_MS, 0);
+		}
+		vacate_post(0, argument);
+	}
+}

@@ -1,0 +1,198 @@
+/*
+ * repair.c
+ *		At start-up: judges the marker and the log, and restores their pages.
+ */
+#include "postgres.h"
+
+#include <unistd.h>
+
+#include "headway.h"
+
+#include "access/xlog.h"
+#include "access/xlog_internal.h"
+#include "double_write.h"
+#include "storage/fd.h"
+#include "utils/timestamp.h"
+
+/* Nothing has been overwritten when this is called. */
+pg_noreturn static void
+refuse_to_start(const StateKind *kind, const char *complaint)
+{
+	char		path[MAXPGPATH];
+	char		marker_path[MAXPGPATH];
+
+	ereport(FATAL,
+			errcode(ERRCODE_DATA_CORRUPTED),
+			errmsg("cannot repair torn pages: file \"%s\" %s", state_file_path(kind, path), complaint),
+			errdetail("The server did not shut down cleanly while double writes were on. No page has been changed."),
+			errhint("Put back the file that belongs to this data directory, start the release of pg_headway that wrote it, or restore a backup. "
+					"To start without repair, remove \"%s\", then check for torn pages with pg_amcheck and pg_checksums.",
+					state_file_path(&log_marker_kind, marker_path)));
+}
+
+static void
+discard_log(int elevel, const char *reason)
+{
+	ereport(elevel,
+			errmsg("discarding the double-write log"),
+			errdetail_internal("%s", reason),
+			elevel == WARNING ?
+			errhint("If this data directory crashed and was then started without pg_headway, check it with pg_amcheck and pg_checksums.") : 0);
+	state_file_remove(&log_marker_kind, FATAL);
+}
+
+static bool
+segment_has_page(const char *name, XLogRecPtr page)
+{
+	char		path[MAXPGPATH];
+	XLogPageHeaderData header;
+	bool		found;
+	int			fd;
+
+	snprintf(path, sizeof(path), XLOGDIR "/%s", name);
+	fd = BasicOpenFile(path, O_RDONLY | PG_BINARY);
+	if (fd < 0)
+		return report_file_failure(FATAL, "open", path);
+	found = pg_pread(fd, &header, sizeof(header), XLogSegmentOffset(page, wal_segment_size)) == sizeof(header) &&
+		header.xlp_pageaddr == page;
+	close(fd);
+	return found;
+}
+
+/* A page is staged only after its WAL is durable, so a true log passes this. */
+static bool
+wal_reaches(const ControlFileData *control, XLogRecPtr lsn)
+{
+	XLogRecPtr	page = TYPEALIGN_DOWN(XLOG_BLCKSZ, lsn - 1);
+	bool		found = lsn <= Max(control->checkPoint, control->minRecoveryPoint);
+	DIR		   *directory = AllocateDir(XLOGDIR);
+	struct dirent *entry;
+
+	while (!found && (entry = ReadDir(directory, XLOGDIR)) != NULL)
+	{
+		TimeLineID	timeline;
+		XLogSegNo	segment;
+
+		if (!IsXLogFileName(entry->d_name))
+			continue;
+		XLogFromFileName(entry->d_name, &timeline, &segment, wal_segment_size);
+		found = XLByteInSeg(page, segment, wal_segment_size) && segment_has_page(entry->d_name, page);
+	}
+	FreeDir(directory);
+	return found;
+}
+
+static void
+check_label(const LogMarker *marker)
+{
+	LogLabel	label;
+	StateVerdict verdict = log_file_read_label(&label);
+
+	if (verdict != STATE_VALID)
+		refuse_to_start(&log_file_kind, state_verdict_text(verdict));
+	if (memcmp(&label, &marker->log, sizeof(label)) != 0)
+		refuse_to_start(&log_file_kind, "is not the log that was in use");
+}
+
+static void
+check_scan(const ControlFileData *control, const LogScan *scan)
+{
+	if (scan->verdict == LOG_HAS_GAP)
+		refuse_to_start(&log_file_kind, psprintf("is damaged at position " UINT64_FORMAT ", or is from a later time", scan->end));
+	if (scan->verdict == LOG_UNDECODABLE)
+		refuse_to_start(&log_file_kind, "has pages that this server cannot unpack; it may need one built with lz4");
+	if (!wal_reaches(control, scan->newest_lsn))
+		refuse_to_start(&log_file_kind, "is from a later time than the WAL beside it");
+}
+
+/* Oldest first, so the newest copy stays.  An interrupted run can be repeated. */
+static uint64
+restore_pages(const LogRing *ring, uint64 position, uint64 end, BatchHeader *batch)
+{
+	uint64		restored = 0;
+
+	for (; position < end; position += batch_size(batch))
+	{
+		PGIOAlignedBlock page;
+		size_t		cursor = 0;
+
+		if (!log_ring_read_batch(ring, position, batch))
+			ereport(FATAL,
+					errcode(ERRCODE_DATA_CORRUPTED),
+					errmsg("the double-write log changed while it was read"),
+					errhint("Check the disk that holds pg_wal, and start again."));
+		for (int i = 0; i < batch->page_count; i++)
+			if (batch_get_page(batch, i, &cursor, page.data) && home_restore(&batch->entries[i].tag, page.data))
+				restored++;
+	}
+	return restored;
+}
+
+static void
+restore_from_log(const ControlFileData *control, const LogMarker *marker)
+{
+	TimestampTz start = GetCurrentTimestamp();
+	BatchHeader *batch = palloc(BATCH_MAX_SIZE(MAX_BATCH_PAGES));
+	LogRing		ring;
+	LogScan		scan;
+	uint64		restored;
+
+	check_label(marker);
+	log_file_open(&ring, marker, O_RDONLY, FATAL);
+	scan = log_ring_scan(&ring, marker->tail, batch);
+	check_scan(control, &scan);
+
+	/* A process may have died between a batch's write and its sync. */
+	if (pg_fdatasync(ring.fd) != 0)
+		refuse_to_start(&log_file_kind, psprintf("cannot be synced: %m"));
+	restored = restore_pages(&ring, marker->tail, scan.end, batch);
+	close(ring.fd);
+	pfree(batch);
+	home_sync_logged(marker, scan.end, FATAL);
+
+	double_write_count(PAGES_RESTORED, restored);
+	ereport(LOG,
+			errmsg("restored " UINT64_FORMAT " pages from " UINT64_FORMAT " kB of double-write log in %ld ms",
+				   restored, (scan.end - marker->tail) / 1024,
+				   TimestampDifferenceMilliseconds(start, GetCurrentTimestamp())));
+}
+
+static bool
+repair_if_marked(const ControlFileData *control)
+{
+	XLogRecPtr	redo = control->checkPointCopy.redo;
+	LogMarker	marker;
+	StateVerdict verdict = state_file_read(&log_marker_kind, &marker);
+
+	if (verdict == STATE_MISSING)
+		return false;
+
+	if (access(BACKUP_LABEL_FILE, F_OK) == 0)
+		discard_log(LOG, "This data directory is a backup, whose WAL has page images.");
+	else if (verdict == STATE_VALID && (redo == marker.redo || redo == marker.previous_redo))
+	{
+		restore_from_log(control, &marker);
+		return true;
+	}
+	else if (verdict == STATE_VALID && redo > marker.redo)
+		discard_log(WARNING, "It is older than the last checkpoint.");
+	else if (control->state == DB_SHUTDOWNED)
+		discard_log(WARNING, "It does not belong to this data directory as it is, which was shut down cleanly and needs none.");
+	else
+		refuse_to_start(&log_marker_kind,
+						verdict == STATE_VALID ? "is from a later time than pg_control" : state_verdict_text(verdict));
+	return false;
+}
+
+bool
+repair_pages(const ControlFileData *control)
+{
+	XLogRecPtr	stopped_at;
+	bool		crashed_with_log = repair_if_marked(control);
+	StateVerdict resume = state_file_read(&resume_marker_kind, &stopped_at);
+
+	/* In doubt, go on with double writes: that is never harmful. */
+	if (resume == STATE_VALID && stopped_at != control->checkPointCopy.redo)
+		resume = STATE_MISSING;
+	return crashed_with_log || (resume != STATE_MISSING && resume != STATE_FOREIGN);
+}

@@ -1,0 +1,343 @@
+/*
+ * stages.c
+ *		A staged page's three stages: to the log, home, and out of the log.
+ *
+ * Each stage has its own lock, so that they overlap, and whoever needs one
+ * done runs it.  A stage that fails has changed nothing, and can be run again.
+ */
+#include "postgres.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include "headway.h"
+
+#include "double_write.h"
+#include "storage/shmem.h"
+#include "storage/spin.h"
+
+typedef struct Progress
+{
+	uint64		logged;			/* staged pages before this one are in the log */
+	uint64		head;			/* where the next batch goes */
+	uint64		home;			/* batches before this position are home */
+	LogMarker	marker;			/* as on disk */
+} Progress;
+
+typedef struct Stages
+{
+	slock_t		mutex;
+	Progress	progress;
+	bool		live;			/* the marker exists; under the trim lock */
+	uint64		sorted[FLEXIBLE_ARRAY_MEMBER];	/* for the home lock's holder */
+} Stages;
+
+static Stages *stages;
+static BatchHeader *batch;		/* for the log lock's holder */
+
+int
+stages_batch_pages(void)
+{
+	int			log_pages = Min(double_write_log_size, 1024) * (1024 * 1024 / BLCKSZ);
+
+	return Min(MAX_BATCH_PAGES, Min(double_write_buffers / 2, log_pages / 4));
+}
+
+static Size
+stages_size(void)
+{
+	return offsetof(Stages, sorted) + mul_size(double_write_buffers, sizeof(uint64)) +
+		BATCH_MAX_SIZE(stages_batch_pages());
+}
+
+static void
+stages_attach(void *memory)
+{
+	stages = memory;
+	batch = (BatchHeader *) &stages->sorted[double_write_buffers];
+	SpinLockInit(&stages->mutex);
+}
+
+void
+stages_init(void)
+{
+	headway_reserve_shared_memory("pg_headway double-write log", stages_size, stages_attach);
+}
+
+static Progress
+read_progress(void)
+{
+	Progress	progress;
+
+	SpinLockAcquire(&stages->mutex);
+	progress = stages->progress;
+	SpinLockRelease(&stages->mutex);
+	return progress;
+}
+
+uint64
+stages_logged(void)
+{
+	return read_progress().logged;
+}
+
+uint64
+stages_log_bytes_used(void)
+{
+	Progress	progress = read_progress();
+
+	return progress.head - progress.marker.tail;
+}
+
+static bool
+log_has_room(const Progress *progress)
+{
+	return progress->head + BATCH_MAX_SIZE(stages_batch_pages()) - progress->marker.tail <=
+		progress->marker.log.capacity;
+}
+
+/* Logs one batch, if there are pages and room.  The caller holds the log lock. */
+static bool
+run_log_stage(int elevel)
+{
+	Progress	progress = read_progress();
+	int			count = Min(staging_end() - progress.logged, stages_batch_pages());
+	XLogRecPtr	reached = wal_position();
+	XLogRecPtr	newest = InvalidXLogRecPtr;
+	LogRing		ring;
+
+	if (count == 0 || !log_has_room(&progress))
+		return true;
+	if (!log_file_open(&ring, &progress.marker, O_WRONLY, elevel))
+		return false;
+
+	batch_begin(batch, (BatchIdentity) {ring.system_identifier, ring.epoch, progress.head}, count);
+	for (int i = 0; i < count; i++)
+	{
+		const char *page = staged_data(progress.logged + i);
+
+		batch_set_page(batch, i, &staged_page(progress.logged + i)->tag, page, double_write_compression);
+
+		/* A page from a base backup can be ahead of replay. */
+		if (PageGetLSN(page) <= reached)
+			newest = Max(newest, PageGetLSN(page));
+	}
+	batch_seal(batch, newest);
+	log_file_append(&ring, batch);
+	close(ring.fd);
+
+	SpinLockAcquire(&stages->mutex);
+	stages->progress.logged += count;
+	stages->progress.head += batch_size(batch);
+	SpinLockRelease(&stages->mutex);
+
+	double_write_count(PAGES_WRITTEN, count);
+	double_write_count(BATCHES, 1);
+	double_write_count(LOG_BYTES, batch_size(batch));
+	return true;
+}
+
+/* By place on disk; versions of one page by age. */
+static int
+compare_staged(const void *left, const void *right)
+{
+	uint64		a = *(const uint64 *) left;
+	uint64		b = *(const uint64 *) right;
+	const BufferTag *a_tag = &staged_page(a)->tag;
+	const BufferTag *b_tag = &staged_page(b)->tag;
+	int			files = memcmp(a_tag, b_tag, offsetof(BufferTag, blockNum));
+
+	if (files != 0)
+		return files;
+	if (a_tag->blockNum != b_tag->blockNum)
+		return a_tag->blockNum < b_tag->blockNum ? -1 : 1;
+	return (a > b) - (a < b);
+}
+
+/* Writes every logged page home.  The caller holds the home lock. */
+static bool
+run_home_stage(int elevel)
+{
+	Progress	progress = read_progress();
+	uint64	   *sorted = stages->sorted;
+	int			count = 0;
+	int			newest = 0;
+
+	for (uint64 number = staging_begin(); number < progress.logged; number++)
+		if (!staged_page(number)->cancelled)
+			sorted[count++] = number;
+	qsort(sorted, count, sizeof(uint64), compare_staged);
+	for (int i = 0; i < count; i++)
+		if (i + 1 == count || !BufferTagsEqual(&staged_page(sorted[i])->tag, &staged_page(sorted[i + 1])->tag))
+			sorted[newest++] = sorted[i];
+
+	if (!home_write_staged(sorted, newest, elevel))
+		return false;
+
+	/* First, so that a trim after a drain covers all that the drain saw leave. */
+	SpinLockAcquire(&stages->mutex);
+	stages->progress.home = progress.head;
+	SpinLockRelease(&stages->mutex);
+	staging_release(progress.logged);
+
+	if (progress.head - progress.marker.tail >= progress.marker.log.capacity / 2)
+		helper_wake(HELPER_TRIMMER);
+	return true;
+}
+
+/* The caller holds the trim lock. */
+static bool
+store_marker(const LogMarker *marker, int elevel)
+{
+	if (!log_marker_store(marker, elevel))
+		return false;
+	SpinLockAcquire(&stages->mutex);
+	stages->progress.marker = *marker;
+	SpinLockRelease(&stages->mutex);
+	return true;
+}
+
+/* Moves the given marker's tail past all that is home, once that is durable. */
+static bool
+sync_home(LogMarker *marker, int elevel)
+{
+	uint64		home = read_progress().home;
+
+	if (home == marker->tail)
+		return true;
+	if (!home_sync_logged(marker, home, elevel))
+		return false;
+	marker->tail = home;
+	double_write_count(LOG_TRIMS, 1);
+	return true;
+}
+
+/* The caller holds the trim lock. */
+static bool
+run_trim_stage(int elevel)
+{
+	Progress	progress = read_progress();
+
+	return !stages->live || progress.home == progress.marker.tail ||
+		(sync_home(&progress.marker, elevel) && store_marker(&progress.marker, elevel));
+}
+
+static bool
+run_and_release(LWLock *lock, bool (*stage) (int elevel), int elevel)
+{
+	bool		done = stage(elevel);
+
+	LWLockRelease(lock);
+	return done;
+}
+
+/* Runs the stage, or waits for whoever is running it. */
+static bool
+run_or_await(LWLock *lock, bool (*stage) (int elevel), int elevel)
+{
+	return !LWLockAcquireOrWait(lock, LW_EXCLUSIVE) || run_and_release(lock, stage, elevel);
+}
+
+static bool
+take_step(int elevel)
+{
+	const DoubleWriteLocks *locks = &double_write_locks;
+	Progress	progress = read_progress();
+
+	if (progress.logged <= staging_begin())
+		return log_has_room(&progress) ?
+			run_or_await(locks->log, run_log_stage, elevel) :
+			run_or_await(locks->trim, run_trim_stage, elevel);
+
+	if (LWLockConditionalAcquire(locks->home, LW_EXCLUSIVE))
+		return run_and_release(locks->home, run_home_stage, elevel);
+
+	/* Someone else is writing home: have the next batch ready by then. */
+	if (staging_end() - progress.logged >= stages_batch_pages() && log_has_room(&progress) &&
+		LWLockConditionalAcquire(locks->log, LW_EXCLUSIVE))
+		return run_and_release(locks->log, run_log_stage, elevel);
+	return run_or_await(locks->home, run_home_stage, elevel);
+}
+
+/* Returns once every staged page before end is in its file. */
+bool
+stages_write_home(uint64 end, int elevel)
+{
+	while (staging_begin() < end)
+		if (!take_step(elevel))
+			return false;
+	return true;
+}
+
+/* Frees the log space of all that is home. */
+bool
+stages_trim(int elevel)
+{
+	LWLockAcquire(double_write_locks.trim, LW_EXCLUSIVE);
+	return run_and_release(double_write_locks.trim, run_trim_stage, elevel);
+}
+
+/* On return, no page staged before the call can be restored any more. */
+bool
+stages_empty_log(int elevel)
+{
+	return stages_write_home(staging_end(), elevel) && stages_trim(elevel);
+}
+
+/* Likewise, and ties the log to the checkpoint that is about to complete. */
+void
+stages_checkpoint(XLogRecPtr redo, XLogRecPtr previous_redo)
+{
+	LogMarker	marker;
+
+	stages_write_home(staging_end(), ERROR);
+	LWLockAcquire(double_write_locks.trim, LW_EXCLUSIVE);
+	marker = read_progress().marker;
+	marker.redo = redo;
+	marker.previous_redo = previous_redo;
+	sync_home(&marker, ERROR);
+	store_marker(&marker, ERROR);
+	LWLockRelease(double_write_locks.trim);
+}
+
+/* Begins an epoch.  Staging is off, and no older epoch is needed. */
+bool
+stages_open_log(XLogRecPtr redo, XLogRecPtr previous_redo, int elevel)
+{
+	LogMarker	marker = {.redo = redo,.previous_redo = previous_redo};
+
+	if (!pg_strong_random(&marker.epoch, sizeof(marker.epoch)))
+	{
+		ereport(elevel, errmsg("could not generate a random epoch for the double-write log"));
+		return false;
+	}
+	if (!log_file_prepare(&marker.log, elevel))
+		return false;
+
+	LWLockAcquire(double_write_locks.trim, LW_EXCLUSIVE);
+	stages->live = log_marker_store(&marker, elevel);
+	SpinLockAcquire(&stages->mutex);
+	stages->progress = (Progress) {.logged = staging_end(),.marker = marker};
+	SpinLockRelease(&stages->mutex);
+	LWLockRelease(double_write_locks.trim);
+
+	/* A marker that no checkpoint updates would soon be stale. */
+	if (!stages->live)
+		state_file_remove(&log_marker_kind, PANIC);
+	return stages->live;
+}
+
+/* Retires the log.  Staging is closing. */
+bool
+stages_close_log(int elevel)
+{
+	if (!stages_empty_log(elevel))
+		return false;
+
+	/* After a failure here, nobody could say whether the log is live. */
+	LWLockAcquire(double_write_locks.trim, LW_EXCLUSIVE);
+	state_file_remove(&log_marker_kind, PANIC);
+	stages->live = false;
+	LWLockRelease(double_write_locks.trim);
+	return true;
+}

@@ -1,0 +1,207 @@
+/*
+ * staging.c
+ *		A ring of pages that have left the buffer pool and are not yet home.
+ *
+ * Each hash bucket chains its pages from the newest back.  A link to a page
+ * that has left ends the chain, so nothing is ever unlinked, and a read of a
+ * page that is not here takes no lock, which dynahash could not offer.
+ */
+#include "postgres.h"
+
+#include "headway.h"
+
+#include "common/hashfn.h"
+#include "double_write.h"
+#include "storage/shmem.h"
+
+#define BUCKETS_PER_PAGE 4
+
+typedef struct Staging
+{
+	pg_atomic_uint32 state;
+	pg_atomic_uint64 begin;		/* the oldest page's number */
+	pg_atomic_uint64 end;		/* the next page's */
+	pg_atomic_uint64 buckets[FLEXIBLE_ARRAY_MEMBER];	/* one past the newest */
+} Staging;
+
+static Staging *staging;
+static StagedPage *pages;
+static char *page_data;
+
+static uint32
+bucket_count(void)
+{
+	return (uint32) double_write_buffers * BUCKETS_PER_PAGE;
+}
+
+static Size
+staging_size(void)
+{
+	return offsetof(Staging, buckets) + bucket_count() * sizeof(pg_atomic_uint64) +
+		mul_size(double_write_buffers, sizeof(StagedPage) + BLCKSZ) + PG_IO_ALIGN_SIZE;
+}
+
+static void
+staging_attach(void *memory)
+{
+	staging = memory;
+	pages = (StagedPage *) &staging->buckets[bucket_count()];
+	page_data = (char *) TYPEALIGN(PG_IO_ALIGN_SIZE, &pages[double_write_buffers]);
+
+	pg_atomic_init_u32(&staging->state, STAGING_OFF);
+	pg_atomic_init_u64(&staging->begin, 0);
+	pg_atomic_init_u64(&staging->end, 0);
+	for (uint32 i = 0; i < bucket_count(); i++)
+		pg_atomic_init_u64(&staging->buckets[i], 0);
+}
+
+void
+staging_init(void)
+{
+	headway_reserve_shared_memory("pg_headway staging", staging_size, staging_attach);
+}
+
+StagingState
+staging_state(void)
+{
+	return pg_atomic_read_u32(&staging->state);
+}
+
+/* On return, no page is being added or written under the old state. */
+void
+staging_set_state(StagingState state)
+{
+	LWLockAcquire(double_write_locks.tearing, LW_EXCLUSIVE);
+	LWLockAcquire(double_write_locks.staging, LW_EXCLUSIVE);
+	pg_atomic_write_u32(&staging->state, state);
+	LWLockRelease(double_write_locks.staging);
+	LWLockRelease(double_write_locks.tearing);
+}
+
+/* The barriers let the caller rely on the pages that the numbers stand for. */
+uint64
+staging_begin(void)
+{
+	uint64		begin = pg_atomic_read_u64(&staging->begin);
+
+	pg_read_barrier();
+	return begin;
+}
+
+uint64
+staging_end(void)
+{
+	uint64		end = pg_atomic_read_u64(&staging->end);
+
+	pg_read_barrier();
+	return end;
+}
+
+/* The pages before end are home.  The caller holds the home lock. */
+void
+staging_release(uint64 end)
+{
+	pg_atomic_write_membarrier_u64(&staging->begin, end);
+}
+
+StagedPage *
+staged_page(uint64 number)
+{
+	return &pages[number % double_write_buffers];
+}
+
+char *
+staged_data(uint64 number)
+{
+	return page_data + (number % double_write_buffers) * BLCKSZ;
+}
+
+static pg_atomic_uint64 *
+bucket_of(const BufferTag *tag)
+{
+	uint32		file = hash_combine(tag->relNumber * (MAX_FORKNUM + 1) + tag->forkNum, tag->dbOid);
+
+	return &staging->buckets[murmurhash32(murmurhash32(file) + tag->blockNum) % bucket_count()];
+}
+
+/* Returns false if staging is full or not on. */
+bool
+staging_add(const BufferTag *tag, const char *page, uint64 *number)
+{
+	pg_atomic_uint64 *bucket = bucket_of(tag);
+	bool		added;
+
+	LWLockAcquire(double_write_locks.staging, LW_EXCLUSIVE);
+	*number = staging_end();
+	added = staging_state() == STAGING_ON && *number - staging_begin() < double_write_buffers;
+	if (added)
+	{
+		*staged_page(*number) = (StagedPage) {.tag = *tag,.older = pg_atomic_read_u64(bucket)};
+		memcpy(staged_data(*number), page, BLCKSZ);
+		pg_atomic_write_u64(bucket, *number + 1);
+		pg_atomic_write_membarrier_u64(&staging->end, *number + 1);
+	}
+	LWLockRelease(double_write_locks.staging);
+	return added;
+}
+
+/* The caller's pin on the page's buffer keeps a newer version from arriving. */
+bool
+staging_read(const BufferTag *tag, char *page)
+{
+	uint64		begin = staging_begin();
+	uint64		link;
+	bool		found;
+
+	if (begin == staging_end())
+		return false;
+	link = pg_atomic_read_u64(bucket_of(tag));
+	if (link <= begin)
+		return false;
+
+	LWLockAcquire(double_write_locks.staging, LW_SHARED);
+	begin = staging_begin();
+	while (link > begin && !BufferTagsEqual(&staged_page(link - 1)->tag, tag))
+		link = staged_page(link - 1)->older;
+	found = link > begin && !staged_page(link - 1)->cancelled;
+	if (found && page != NULL)
+		memcpy(page, staged_data(link - 1), BLCKSZ);
+	LWLockRelease(double_write_locks.staging);
+
+	if (found && page != NULL)
+		double_write_count(STAGING_HITS, 1);
+	return found;
+}
+
+static bool
+find_pages(RelFileLocator locator, ForkNumber fork, BlockNumber from, bool cancel)
+{
+	bool		found = false;
+
+	LWLockAcquire(double_write_locks.staging, cancel ? LW_EXCLUSIVE : LW_SHARED);
+	for (uint64 number = staging_begin(), end = staging_end(); number < end; number++)
+	{
+		StagedPage *page = staged_page(number);
+
+		if (BufTagMatchesRelFileLocator(&page->tag, &locator) && page->tag.blockNum >= from &&
+			(fork == InvalidForkNumber || fork == page->tag.forkNum))
+		{
+			found = true;
+			if (cancel)
+				page->cancelled = true;
+		}
+	}
+	LWLockRelease(double_write_locks.staging);
+	return found;
+}
+
+/* On return, none of these pages is being written home, or will be. */
+void
+staging_cancel(RelFileLocator locator, ForkNumber fork, BlockNumber from)
+{
+	if (!find_pages(locator, fork, from, false))
+		return;
+	LWLockAcquire(double_write_locks.home, LW_EXCLUSIVE);
+	find_pages(locator, fork, from, true);
+	LWLockRelease(double_write_locks.home);
+}
