@@ -7,6 +7,7 @@
  * shared_memory.c	each feature's shared memory
  * status.c			headway.status and headway.reset_stats()
  * state_file.c		small durable files in pg_wal; state_format.c is their layout
+ * wal_pages.c		which pages of WAL are on disk
  */
 #ifndef HEADWAY_H
 #define HEADWAY_H
@@ -46,8 +47,8 @@ extern void headway_require_free_hooks(const void *hooks, const char *purpose);
 extern const char *headway_library_path(void);
 
 /*
- * Reserve shared memory, from a feature's init function.  size() runs once
- * MaxBackends is known, and may request LWLocks.  init() gets zeroed memory
+ * Reserve shared memory, from a feature's init function.  size(), if any,
+ * runs once MaxBackends is known, and may request LWLocks.  init() gets zeroed memory
  * in the postmaster, again after each crash, and may name wait events.
  */
 extern void headway_reserve_shared_memory(const char *name, Size (*size) (void),
@@ -59,6 +60,10 @@ extern void headway_reserve_shared_memory(const char *name, Size (*size) (void),
  */
 extern void headway_register_status(const char *feature, const char *setting,
 									bool (*report) (StringInfo detail));
+
+/* Features are told of each stage in the order of their init functions. */
+typedef void (*StageCallback) (ServerStage stage, const struct ControlFileData *control);
+extern void headway_register_stages(StageCallback callback);
 
 /* Have headway.reset_stats() call reset(). */
 extern void headway_register_reset(void (*reset) (void));

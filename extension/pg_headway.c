@@ -12,7 +12,25 @@
 
 PG_MODULE_MAGIC_EXT(.name = "pg_headway",.version = HEADWAY_VERSION);
 
+#define MAX_STAGE_CALLBACKS 4
+
 static bool preloaded = false;
+static StageCallback stage_callbacks[MAX_STAGE_CALLBACKS];
+static int	stage_callback_count = 0;
+
+void
+headway_register_stages(StageCallback callback)
+{
+	Assert(stage_callback_count < MAX_STAGE_CALLBACKS);
+	stage_callbacks[stage_callback_count++] = callback;
+}
+
+static void
+announce_stage(ServerStage stage, const struct ControlFileData *control)
+{
+	for (int i = 0; i < stage_callback_count; i++)
+		stage_callbacks[i] (stage, control);
+}
 
 static void
 check_server_hooks(void)
@@ -37,6 +55,10 @@ _PG_init(void)
 	/* CREATE EXTENSION and restoring a dump work without preloading. */
 	if (!process_shared_preload_libraries_in_progress)
 		return;
+
+	if (server_stage_hook != NULL)
+		headway_register_stages(server_stage_hook);
+	server_stage_hook = announce_stage;
 
 	status_init();
 	state_file_init();

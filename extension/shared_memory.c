@@ -32,7 +32,7 @@ request_shared_memory(void)
 
 	foreach_ptr(Reservation, reservation, reservations)
 	{
-		reservation->bytes = reservation->size();
+		reservation->bytes = reservation->size ? reservation->size() : 0;
 		RequestAddinShmemSpace(reservation->bytes);
 	}
 }

@@ -16,12 +16,6 @@
 
 static uint32 state_file_wait_event;
 
-static Size
-no_shared_memory(void)
-{
-	return 0;
-}
-
 static void
 name_wait_event(void *memory)
 {
@@ -31,7 +25,7 @@ name_wait_event(void *memory)
 void
 state_file_init(void)
 {
-	headway_reserve_shared_memory("pg_headway state files", no_shared_memory, name_wait_event);
+	headway_reserve_shared_memory("pg_headway state files", NULL, name_wait_event);
 }
 
 bool

@@ -203,7 +203,6 @@ static const WriteoutHooks hooks = {
 	.database_dropped = after_database_drop,
 	.checkpointing = modes_checkpointing,
 	.checkpointed = modes_checkpointed,
-	.shut_down = modes_shut_down,
 	.images_wanted = modes_images_wanted,
 	.images_replayed = modes_images_replayed,
 	.file_read = exclude_page_writes,

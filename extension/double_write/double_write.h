@@ -160,7 +160,6 @@ extern bool modes_images_wanted(bool configured);
 extern void modes_images_replayed(bool images, XLogRecPtr lsn);
 extern void modes_checkpointing(XLogRecPtr redo);
 extern void modes_checkpointed(void);
-extern void modes_shut_down(void);
 extern XLogRecPtr wal_position(void);
 
 /* repair.c.  Returns whether this data directory was using double writes. */

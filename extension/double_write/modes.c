@@ -43,7 +43,6 @@ typedef struct Modes
 } Modes;
 
 static Modes *modes;
-static startup_stage_hook_type previous_startup_stage_hook = NULL;
 
 #define HINT_STANDBY "Set \"pg_headway.torn_page_protection\" to \"double_writes\" on the standby, or to \"full_pages\" on the primary."
 
@@ -256,8 +255,8 @@ modes_checkpointed(void)
 }
 
 /* Leaves nothing that only pg_headway could recover. */
-void
-modes_shut_down(void)
+static void
+shut_down(void)
 {
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
 	if (staging_state() == STAGING_ON)
@@ -316,14 +315,14 @@ log_absence_of_images(void)
 }
 
 static void
-at_startup_stage(StartupStage stage, const ControlFileData *control)
+at_stage(ServerStage stage, const ControlFileData *control)
 {
-	if (previous_startup_stage_hook)
-		previous_startup_stage_hook(stage, control);
-	if (stage == STARTUP_BEFORE_REDO)
+	if (stage == STAGE_BEFORE_REDO)
 		start_up(control);
-	else if (stage == STARTUP_BEFORE_OPEN)
+	else if (stage == STAGE_BEFORE_OPEN)
 		log_absence_of_images();
+	else if (stage == STAGE_SHUT_DOWN)
+		shut_down();
 }
 
 static const char *
@@ -408,8 +407,7 @@ modes_init(void)
 	struct config_bool *setting = (struct config_bool *) find_option("full_page_writes", false, false, ERROR);
 
 	setting->show_hook = show_full_page_writes;
-	previous_startup_stage_hook = startup_stage_hook;
-	startup_stage_hook = at_startup_stage;
+	headway_register_stages(at_stage);
 	headway_protects_pages = protects_pages;
 	headway_standby_reported = standby_reported;
 	headway_reserve_shared_memory("pg_headway double-write mode", modes_size, modes_attach);

@@ -13,6 +13,7 @@
 #include "double_write.h"
 #include "storage/fd.h"
 #include "utils/timestamp.h"
+#include "wal_pages.h"
 
 /* Nothing has been overwritten when this is called. */
 pg_noreturn static void
@@ -41,24 +42,6 @@ discard_log(int elevel, const char *reason)
 	state_file_remove(&log_marker_kind, FATAL);
 }
 
-static bool
-segment_has_page(const char *name, XLogRecPtr page)
-{
-	char		path[MAXPGPATH];
-	XLogPageHeaderData header;
-	bool		found;
-	int			fd;
-
-	snprintf(path, sizeof(path), XLOGDIR "/%s", name);
-	fd = BasicOpenFile(path, O_RDONLY | PG_BINARY);
-	if (fd < 0)
-		return report_file_failure(FATAL, "open", path);
-	found = pg_pread(fd, &header, sizeof(header), XLogSegmentOffset(page, wal_segment_size)) == sizeof(header) &&
-		header.xlp_pageaddr == page;
-	close(fd);
-	return found;
-}
-
 /* A page is staged only after its WAL is durable, so a true log passes this. */
 static bool
 wal_reaches(const ControlFileData *control, XLogRecPtr lsn)
@@ -76,7 +59,7 @@ wal_reaches(const ControlFileData *control, XLogRecPtr lsn)
 		if (!IsXLogFileName(entry->d_name))
 			continue;
 		XLogFromFileName(entry->d_name, &timeline, &segment, wal_segment_size);
-		found = XLByteInSeg(page, segment, wal_segment_size) && segment_has_page(entry->d_name, page);
+		found = XLByteInSeg(page, segment, wal_segment_size) && wal_has_page(timeline, page);
 	}
 	FreeDir(directory);
 	return found;

@@ -1,0 +1,105 @@
+/*
+ * wal_files.c
+ *		Where the WAL in pg_wal ends, whatever replay has reached.
+ */
+#include "postgres.h"
+
+#include <unistd.h>
+
+#include "headway.h"
+
+#include "access/xlog.h"
+#include "access/xlog_internal.h"
+#include "early_send.h"
+#include "storage/fd.h"
+#include "wal_pages.h"
+
+bool
+wal_last_segment(TimeLineID *timeline, XLogSegNo *segment)
+{
+	TimeLineID	wanted = *timeline;
+	DIR		   *directory = AllocateDir(XLOGDIR);
+	struct dirent *entry;
+	bool		found = false;
+
+	while ((entry = ReadDir(directory, XLOGDIR)) != NULL)
+	{
+		TimeLineID	file_timeline;
+		XLogSegNo	file_segment;
+
+		if (!IsXLogFileName(entry->d_name))
+			continue;
+		XLogFromFileName(entry->d_name, &file_timeline, &file_segment, wal_segment_size);
+		if ((wanted != 0 && file_timeline != wanted) ||
+			(found && (file_timeline < *timeline || (file_timeline == *timeline && file_segment < *segment))) ||
+			!wal_has_page(file_timeline, file_segment * wal_segment_size))
+			continue;
+		found = true;
+		*timeline = file_timeline;
+		*segment = file_segment;
+	}
+	FreeDir(directory);
+	return found;
+}
+
+static void
+close_segment(XLogReaderState *reader)
+{
+	if (reader->seg.ws_file >= 0)
+		close(reader->seg.ws_file);
+	reader->seg.ws_file = -1;
+}
+
+/* What cannot be read is the end, as it would be for replay. */
+static int
+read_page(XLogReaderState *reader, XLogRecPtr page, int needed, XLogRecPtr record, char *buffer)
+{
+	XLogSegNo	segment = page / wal_segment_size;
+
+	if (reader->seg.ws_file < 0 || reader->seg.ws_segno != segment)
+	{
+		char		path[MAXPGPATH];
+
+		close_segment(reader);
+		XLogFilePath(path, *(TimeLineID *) reader->private_data, segment, wal_segment_size);
+		reader->seg.ws_file = BasicOpenFile(path, O_RDONLY | PG_BINARY);
+		reader->seg.ws_segno = segment;
+	}
+	if (pg_pread(reader->seg.ws_file, buffer, XLOG_BLCKSZ, XLogSegmentOffset(page, wal_segment_size)) != XLOG_BLCKSZ)
+		return -1;
+	return XLOG_BLCKSZ;
+}
+
+static XLogRecPtr
+read_to_end(TimeLineID timeline, XLogRecPtr from)
+{
+	XLogReaderState *reader = XLogReaderAllocate(wal_segment_size, NULL,
+												 XL_ROUTINE(.page_read = read_page,.segment_close = close_segment),
+												 &timeline);
+	XLogRecPtr	end = InvalidXLogRecPtr;
+	char	   *complaint;
+
+	if (reader == NULL)
+		ereport(ERROR, errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory"));
+	if (XLogFindNextRecord(reader, from) != InvalidXLogRecPtr)
+		while (XLogReadRecord(reader, &complaint) != NULL)
+			end = reader->EndRecPtr;
+	XLogReaderFree(reader);
+	return end;
+}
+
+/* The end of the timeline's last whole record, or invalid if there is none. */
+XLogRecPtr
+wal_valid_end(TimeLineID timeline)
+{
+	XLogRecPtr	end = InvalidXLogRecPtr;
+	XLogSegNo	segment;
+
+	if (!wal_last_segment(&timeline, &segment))
+		return end;
+
+	/* No whole record need start in the last segments. */
+	for (; end == InvalidXLogRecPtr && segment > 0 && wal_has_page(timeline, segment * wal_segment_size); segment--)
+		end = read_to_end(timeline, segment * wal_segment_size);
+	return end;
+}
