@@ -7,6 +7,7 @@
  */
 #include "postgres.h"
 
+#include "access/xlog_internal.h"
 #include "headway.h"
 
 #include "access/xlog.h"

@@ -230,14 +230,13 @@ before_sleep(WalReceiverConn *connection)
 }
 
 /* The primary has sent all that its old timeline has. */
-static bool
-may_archive(void)
+static void
+timeline_ended(void)
 {
 	Tail		tail = tail_state();
 
 	if (tail.guarded && tail.timeline == timeline && stream.received / wal_segment_size == tail.segment)
 		tail_discard_from(stream.confirmed);
-	return true;
 }
 
 static XLogRecPtr
@@ -269,7 +268,7 @@ const WalReceiveHooks receiver_hooks = {
 	.batch_ended = batch_ended,
 	.synced = note_synced,
 	.idle = before_sleep,
-	.may_archive = may_archive,
+	.timeline_ended = timeline_ended,
 	.shown = shown_position,
 	.backup_limit = backup_limit,
 };

@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "access/xlog_internal.h"
 #include "headway.h"
 
 #include "access/timeline.h"

@@ -10,6 +10,7 @@
 #include "access/xlogutils.h"
 #include "early_send.h"
 #include "libpq/libpq.h"
+#include "miscadmin.h"
 #include "port/pg_bswap.h"
 #include "replication/slot.h"
 #include "replication/walsender.h"
