@@ -199,11 +199,11 @@ gaps_load(WalRcvStreamOptions *options)
 					   MySubscription->name),
 				errhint("Copy its tables afresh, then remove \"%s\".", state_file_path(marker_of(MySubscription->oid), path)));
 
+	/* What the last leader's workers committed is about to be relied on. */
+	if (ranges != NIL || is_marked(MySubscription->oid))
+		XLogFlush(GetXLogInsertEndRecPtr());
 	if (ranges == NIL)
 	{
-		/* After a crash of the server alone, the last advance may be unflushed. */
-		if (is_marked(MySubscription->oid))
-			XLogFlush(GetXLogInsertEndRecPtr());
 		gaps_unmark();
 		return;
 	}

@@ -140,13 +140,10 @@ pool_create(Oid gap_table, bool commits_wait)
 static int
 spare_worker_slots(void)
 {
-	dlist_iter	iterator;
 	int			free_slots = 0;
 
-	SpinLockAcquire(ProcStructLock);
-	dlist_foreach(iterator, &ProcGlobal->bgworkerFreeProcs)
-		free_slots++;
-	SpinLockRelease(ProcStructLock);
+	for (int i = 0; i < MaxBackends; i++)
+		free_slots += GetPGProcByNumber(i)->procgloballist == &ProcGlobal->bgworkerFreeProcs && GetPGProcByNumber(i)->pid == 0;
 	return free_slots - Max(max_sync_workers_per_subscription, 1);
 }
 

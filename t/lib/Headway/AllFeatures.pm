@@ -43,10 +43,7 @@ sub new
 
 	my $subscriber = _new_primary('subscriber', %options);
 	$ledger->create_tables($subscriber);
-	$subscriber->query("CREATE SUBSCRIPTION subscriber CONNECTION '"
-		  . $primary->connstr('postgres')
-		  . "' PUBLICATION everything");
-	$subscriber->wait_for_subscription_sync($primary, 'subscriber');
+	$subscriber->subscribe($primary, 'everything');
 
 	return bless { nodes => [ $primary, $standby, $subscriber ], ledger => $ledger }, $class;
 }

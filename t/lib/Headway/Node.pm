@@ -199,6 +199,91 @@ sub create_extension
 	return;
 }
 
+=item $node->subscribe($publisher, $publication, name => $node->name, with => 'binary')
+
+Creates a subscription, and returns once its tables are copied.
+
+=cut
+
+sub subscribe
+{
+	my ($self, $publisher, $publication, %options) = @_;
+	my $name = $options{name} // $self->name;
+	$self->query("CREATE SUBSCRIPTION $name CONNECTION "
+		  . _literal($publisher->connstr('postgres'))
+		  . " PUBLICATION $publication"
+		  . ($options{with} ? " WITH ($options{with})" : ''));
+	$self->wait_for_subscription_sync($publisher, $name);
+	return;
+}
+
+=item $node->error_of($sql)
+
+What psql prints on standard error.
+
+=cut
+
+sub error_of
+{
+	my ($self, $sql) = @_;
+	return ($self->psql('postgres', $sql))[2];
+}
+
+=item $node->log_of(sub { ... })
+
+What the server logs while the code runs.
+
+=cut
+
+sub log_of
+{
+	my ($self, $code) = @_;
+	my $offset = -s $self->logfile // 0;
+	$code->();
+	return slurp_file($self->logfile, $offset);
+}
+
+=item $node->refusal
+
+What the server logs as it fails to start, or '' if it starts.
+
+=cut
+
+sub refusal
+{
+	my ($self) = @_;
+	my $started;
+	my $log = $self->log_of(sub { $started = $self->start(fail_ok => 1) });
+	return $started ? '' : $log;
+}
+
+=item $node->state_file($name)
+
+The path of one of pg_headway's files in pg_wal.
+
+=cut
+
+sub state_file
+{
+	my ($self, $name) = @_;
+	return $self->data_dir . "/pg_wal/pg_headway.$name";
+}
+
+=item $node->in_background($sql)
+
+Starts a statement that may block or fail. Returns an IPC::Run harness.
+
+=cut
+
+sub in_background
+{
+	my ($self, $sql) = @_;
+	local %ENV = $self->_get_env;
+	return IPC::Run::start(
+		[ qw(psql -XAtq -v ON_ERROR_STOP=1 -d), $self->connstr('postgres'), '-c', $sql ],
+		'<' => '/dev/null');
+}
+
 =item $node->counter($view, $column)
 
 The column's sum over a view in schema C<headway>.

@@ -1,0 +1,95 @@
+# EIO, a full disk and short writes lose nothing and hang nothing.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::DoubleWriter;
+use Headway::Ledger;
+use Headway::Wait;
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+my $node = Headway::DoubleWriter->launch('node', 'pg_headway.double_write_buffers' => '512kB');
+my $ledger = Headway::Ledger->new($node, accounts => 10_000);
+my $heap = $node->path_of('ledger_accounts');
+my $heap_pattern = $heap =~ s{.*/base}{base}r;
+my $touch_every_page = 'UPDATE ledger_accounts SET balance = balance WHERE account % 20 = 0';
+
+sub commit_some
+{
+	$ledger->start($node);
+	$ledger->wait_for_commits(200);
+	$ledger->stop;
+	$node->query($touch_every_page);
+	return;
+}
+
+sub nothing_is_lost
+{
+	my ($what) = @_;
+	$node->power_cut;
+	$node->start;
+	is($ledger->problems($node) . $node->page_problems, '', "$what: nothing is lost");
+	return;
+}
+
+for my $error (qw(EIO ENOSPC))
+{
+	commit_some();
+	my $expected = $node->contents('ledger_accounts');
+	$node->inject_fault(path => $heap_pattern, on => 'write', action => $error);
+	like($node->error_of("SELECT pg_buffercache_evict_relation('ledger_accounts')"),
+		qr/could not write file.*HINT/s, "$error at home: who waits for room gets an error");
+	like($node->error_of('CHECKPOINT'), qr/checkpoint request failed/, 'the checkpoint fails');
+	cmp_ok($node->double_writes('pages_staged'), '>', 0, 'the pages stay staged');
+	is($node->contents('ledger_accounts'), $expected, 'and are read from there');
+	cmp_ok($node->double_writes('staging_hits'), '>', 0, 'as the counter shows');
+	$node->clear_faults;
+	is($node->error_of('CHECKPOINT'), '', 'once the disk is well, so is the server');
+	nothing_is_lost("$error at home");
+}
+
+for my $fault (
+	[ 'pg_wal/*write_log', 'write', 'EIO' ],
+	[ 'pg_wal/*write_log', 'write', 'ENOSPC' ],
+	[ 'pg_wal/*write_log', 'sync', 'EIO' ],
+	[ 'pg_wal/*writes.required', 'sync', 'EIO' ],
+	[ $heap_pattern, 'sync', 'EIO' ])
+{
+	my ($path, $on, $action) = @$fault;
+	commit_some();
+	$node->wait_until('SELECT pages_staged = 0 FROM headway.double_writes');
+	my $before = slurp_file($heap);
+	my $log = $node->log_of(
+		sub {
+			$node->inject_fault(path => $path, on => $on, action => $action);
+			$node->error_of('CHECKPOINT');
+			wait_for('the server to stop', sub { !-e $node->data_dir . '/postmaster.pid' });
+		});
+	like($log, qr/PANIC: +could not (write|fsync) file/, "$action on a $on of $path is a PANIC");
+	ok(slurp_file($heap) eq $before, 'no page went home ahead of its copy') if $path =~ /log/;
+	nothing_is_lost("$action on a $on of $path");
+}
+
+for my $path ('pg_wal/*write_log', $heap_pattern)
+{
+	commit_some();
+	$node->inject_fault(path => $path, on => 'write', action => 'short', count => 5);
+	$node->write_out;
+	cmp_ok($node->faults_fired, '>', 0, "writes to $path were short");
+	nothing_is_lost("short writes to $path");
+}
+
+$node->protect_by('full_pages');
+$node->query('CHECKPOINT');
+$node->inject_fault(path => 'pg_wal/*write_log.tmp', on => 'write', action => 'ENOSPC');
+$node->set('pg_headway.torn_page_protection' => 'double_writes');
+$node->wait_for_log(qr/double writes could not start/);
+is($node->query('SHOW full_page_writes'), 'on', 'with no room for the log, images stay on');
+like($node->query("SELECT active, detail FROM headway.status WHERE feature = 'double_writes'"),
+	qr/^f\|.*could not be set up/, 'and the status says so');
+$node->clear_faults;
+$node->protect_by('double_writes');
+commit_some();
+nothing_is_lost('a later start of the log');
+
+done_testing();

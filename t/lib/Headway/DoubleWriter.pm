@@ -1,0 +1,79 @@
+# A node with double writes on, a small log, and ways to tear its pages.
+package Headway::DoubleWriter;
+
+use strict;
+use warnings FATAL => 'all';
+
+use parent 'Headway::Node';
+
+use Headway::Files;
+
+# Takes settings, and "init" for the options of init.  Returns a running node.
+sub launch
+{
+	my ($class, $name, %settings) = @_;
+	my $self = $class->new($name, disk => { power_cuts => 1 });
+	$self->init(allows_streaming => 1, %{ delete $settings{init} // {} });
+	$self->configure(
+		'pg_headway.torn_page_protection' => 'double_writes',
+		'pg_headway.double_write_log_size' => '8MB',
+		autovacuum => 'off',
+		checkpoint_timeout => '1h',
+		%settings);
+	$self->start;
+	$self->query(
+		'CREATE EXTENSION pg_headway; CREATE EXTENSION pg_buffercache; CREATE EXTENSION amcheck; CHECKPOINT');
+	return $self;
+}
+
+sub protect_by
+{
+	my ($self, $mode) = @_;
+	$self->set('pg_headway.torn_page_protection' => $mode);
+	$self->wait_until('SHOW full_page_writes', $mode eq 'full_pages' ? 'on' : 'off');
+	return;
+}
+
+sub double_writes
+{
+	my ($self, $column) = @_;
+	return $self->counter('double_writes', $column);
+}
+
+# Sends every dirty page through the log to its file, where it is not synced.
+sub write_out
+{
+	my ($self) = @_;
+	$self->query('SELECT pg_buffercache_evict_all()');
+	$self->wait_until('SELECT pages_staged = 0 FROM headway.double_writes');
+	return;
+}
+
+sub path_of
+{
+	my ($self, $relation) = @_;
+	return $self->data_dir . '/' . $self->query("SELECT pg_relation_filepath('$relation')");
+}
+
+# Kills the server, and ruins half of block 0 in each of these files.
+sub crash_and_tear
+{
+	my ($self, @paths) = @_;
+	$self->power_cut(loss => 0);
+	overwrite($_, 4096, 'torn' x 1024) for @paths;
+	return;
+}
+
+sub marker
+{
+	my ($self) = @_;
+	return $self->state_file('double_writes.required');
+}
+
+sub log_file
+{
+	my ($self) = @_;
+	return $self->state_file('double_write_log');
+}
+
+1;
