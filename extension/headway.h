@@ -7,7 +7,7 @@
  * shared_memory.c	each feature's shared memory
  * status.c			headway.status and headway.reset_stats()
  * state_file.c		small durable files in pg_wal; state_format.c is their layout
- * wal_pages.c		which pages of WAL are on disk
+ * wal_files.c		where the WAL on disk ends
  */
 #ifndef HEADWAY_H
 #define HEADWAY_H

@@ -89,7 +89,7 @@ for my $index (0 .. $#kinds)
 			$cluster = new_cluster("${name}_$seed", @settings);
 		}
 		is(problems_after_cut($cluster, $seed, 1), '', "$name: all is whole after cut $seed")
-		  or BAIL_OUT("SEEDS=$seed repeats it");
+		  or die "stopping at the first damage; SEEDS=$seed repeats the cut";
 	}
 	$_->stop for grep { defined } @$cluster{qw(standby primary)};
 }

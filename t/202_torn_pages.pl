@@ -61,9 +61,9 @@ sub change_first_page
 
 for my $seed (1 .. 3)
 {
-	my $expected = change_first_page();
+	change_first_page();
 	$node->query('UPDATE t SET version = version + 1');
-	$expected = $node->contents('t');
+	my $expected = $node->contents('t');
 	$node->inject_fault(path => 'pg_wal/*write_log', on => 'sync', action => 'cut');
 	my $eviction = $node->in_background("SELECT pg_buffercache_evict_relation('t')");
 	$node->wait_for_fault;
@@ -78,8 +78,7 @@ for my $seed (1 .. 3)
 	$node->crash_and_tear($heap);
 
 	$node->inject_fault(path => 'base/*', on => 'write', action => 'cut', skip => 5);
-	my $start = $node->on_disk(
-		sub { IPC::Run::start([ qw(pg_ctl start -W -s -D), $node->data_dir, '-l', $node->logfile ]) });
+	my $start = $node->start_in_background;
 	$node->wait_for_fault;
 	$node->power_cut;
 	$start->finish;

@@ -61,7 +61,7 @@ my @damage = (
 		'a damaged batch before a whole one',
 		'is damaged at position',
 		sub {
-			my $tail = unpack 'x48 Q', $good->{ $node->marker };
+			my $tail = unpack 'x40 Q', $good->{ $node->marker };
 			overwrite($node->log_file, 4096 + $tail % 2**23 + 100, 'rot');
 		}
 	]);

@@ -9,11 +9,10 @@
 #include "headway.h"
 
 #include "access/xlog.h"
-#include "access/xlog_internal.h"
 #include "double_write.h"
 #include "storage/fd.h"
 #include "utils/timestamp.h"
-#include "wal_pages.h"
+#include "wal_files.h"
 
 /* Nothing has been overwritten when this is called. */
 pg_noreturn static void
@@ -46,23 +45,8 @@ discard_log(int elevel, const char *reason)
 static bool
 wal_reaches(const ControlFileData *control, XLogRecPtr lsn)
 {
-	XLogRecPtr	page = TYPEALIGN_DOWN(XLOG_BLCKSZ, lsn - 1);
-	bool		found = lsn <= Max(control->checkPoint, control->minRecoveryPoint);
-	DIR		   *directory = AllocateDir(XLOGDIR);
-	struct dirent *entry;
-
-	while (!found && (entry = ReadDir(directory, XLOGDIR)) != NULL)
-	{
-		TimeLineID	timeline;
-		XLogSegNo	segment;
-
-		if (!IsXLogFileName(entry->d_name))
-			continue;
-		XLogFromFileName(entry->d_name, &timeline, &segment, wal_segment_size);
-		found = XLByteInSeg(page, segment, wal_segment_size) && wal_has_page(timeline, page);
-	}
-	FreeDir(directory);
-	return found;
+	return lsn <= Max(control->checkPoint, control->minRecoveryPoint) ||
+		lsn <= wal_valid_end(0) || lsn <= wal_valid_end(control->checkPointCopy.ThisTimeLineID);
 }
 
 static void

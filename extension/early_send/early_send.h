@@ -9,7 +9,6 @@
  * receiver.c		the walreceiver: writes at once, publishes when confirmed
  * tail.c			unconfirmed WAL on a standby, and the limit that guards it
  * replay.c			the startup process: the limit, timelines, promotion
- * wal_files.c		finds the end of valid WAL in pg_wal
  * views.c			headway.wal_senders and headway.wal_receiver
  * messages.c		the wire format (needs no server)
  */
@@ -113,9 +112,5 @@ extern void tail_set_valid_end(XLogRecPtr end);
 /* replay.c */
 extern const WalReplayHooks replay_hooks;
 extern void replay_init(void);
-
-/* wal_files.c.  A timeline of 0 stands for the newest that has a segment. */
-extern bool wal_last_segment(TimeLineID *timeline, XLogSegNo *segment);
-extern XLogRecPtr wal_valid_end(TimeLineID timeline);
 
 #endif							/* EARLY_SEND_H */

@@ -18,7 +18,7 @@
 #include "storage/lwlock.h"
 #include "utils/injection_point.h"
 #include "utils/timestamp.h"
-#include "wal_pages.h"
+#include "wal_files.h"
 
 #define ARM_RETRY_MS 10000
 
@@ -177,6 +177,7 @@ write_fence(void)
 	{
 		/* A switch at a segment's start would do nothing. */
 		XLogBeginInsert();
+		XLogRegisterData(&fence->target, sizeof(fence->target));
 		XLogInsert(RM_XLOG_ID, XLOG_NOOP);
 		RequestXLogSwitch(false);
 		INJECTION_POINT("headway-fence-switched", NULL);

@@ -12,6 +12,7 @@
 #include "access/xlogrecovery.h"
 #include "early_send.h"
 #include "utils/injection_point.h"
+#include "wal_files.h"
 
 static bool
 may_restore(XLogSegNo segment)

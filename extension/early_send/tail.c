@@ -22,6 +22,7 @@
 #include "storage/spin.h"
 #include "utils/injection_point.h"
 #include "utils/memutils.h"
+#include "wal_files.h"
 
 typedef struct LimitFile
 {

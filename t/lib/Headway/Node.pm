@@ -23,6 +23,12 @@ use Cwd qw(realpath);
 use Headway::Wait;
 use PostgreSQL::Test::Utils;
 
+# A server that fails to start ends its own test, and not all the others.
+{
+	no warnings qw(once redefine);    ## no critic (ProhibitNoWarnings)
+	*PostgreSQL::Test::Cluster::BAIL_OUT = \&croak;
+}
+
 =item Headway::Node->new($name, %options)
 
 C<< disk => { power_cuts => 1, sync_ms => 2, megabytes_per_second => 125 } >>
@@ -417,6 +423,14 @@ sub start
 {
 	my ($self, @options) = @_;
 	return $self->on_disk(sub { $self->SUPER::start(@options) });
+}
+
+# For a start that an injected fault will keep from finishing.
+sub start_in_background
+{
+	my ($self) = @_;
+	return $self->on_disk(
+		sub { IPC::Run::start([ qw(pg_ctl start -W -s -D), $self->data_dir, '-l', $self->logfile ]) });
 }
 
 sub restart

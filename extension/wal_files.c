@@ -1,18 +1,35 @@
 /*
  * wal_files.c
- *		Where the WAL in pg_wal ends, whatever replay has reached.
+ *		Finds where the WAL in pg_wal ends.
  */
 #include "postgres.h"
 
 #include <unistd.h>
 
-#include "headway.h"
-
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
-#include "early_send.h"
+#include "state_file.h"
 #include "storage/fd.h"
-#include "wal_pages.h"
+#include "wal_files.h"
+
+bool
+wal_has_page(TimeLineID timeline, XLogRecPtr page)
+{
+	char		path[MAXPGPATH];
+	XLogPageHeaderData header;
+	ssize_t		length;
+	int			fd;
+
+	XLogFilePath(path, timeline, page / wal_segment_size, wal_segment_size);
+	fd = BasicOpenFile(path, O_RDONLY | PG_BINARY);
+	if (fd < 0)
+		return errno != ENOENT && report_file_failure(ERROR, "open", path);
+	length = pg_pread(fd, &header, sizeof(header), XLogSegmentOffset(page, wal_segment_size));
+	close_keeping_errno(fd);
+	if (length < 0)
+		return report_file_failure(ERROR, "read", path);
+	return length == sizeof(header) && header.xlp_magic == XLOG_PAGE_MAGIC && header.xlp_pageaddr == page;
+}
 
 bool
 wal_last_segment(TimeLineID *timeline, XLogSegNo *segment)
@@ -88,7 +105,6 @@ read_to_end(TimeLineID timeline, XLogRecPtr from)
 	return end;
 }
 
-/* The end of the timeline's last whole record, or invalid if there is none. */
 XLogRecPtr
 wal_valid_end(TimeLineID timeline)
 {

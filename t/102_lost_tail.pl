@@ -1,0 +1,163 @@
+# A primary loses WAL that its standby holds, restarts, and writes other WAL.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::EarlySender;
+use Headway::Files;
+use Headway::Wait;
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+my $primary = Headway::EarlySender->launch('primary', init => { has_archiving => 1 });
+my $own_archive = PostgreSQL::Test::Utils::tempdir();
+my $standby = $primary->add_standby('standby', archive_mode => 'always', archive_command => "cp %p $own_archive/%f");
+my $cascade = $standby->new_standby('cascade');
+$cascade->configure(archive_mode => 'off');
+$cascade->start;
+$primary->set(synchronous_standby_names => 'standby');
+
+my $limit_file = $standby->state_file('replay_limit.required');
+
+sub lose_tail
+{
+	$primary->query('TRUNCATE t');
+	$primary->start_segment($standby);
+	$primary->commit_unflushed('lost', $standby);
+	$primary->lose_unflushed;
+	return $standby->received;
+}
+
+sub standbys_follow
+{
+	my ($what, $dead_end) = @_;
+	$primary->query("INSERT INTO t VALUES ('new')");
+	$primary->wait_for_catchup($standby);
+	$standby->wait_for_catchup($cascade, 'replay', $primary->lsn('flush'));
+	is(join('|', map { $_->rows } $primary, $standby, $cascade), 'new|new|new', "$what: all nodes agree");
+	cmp_ok(int($standby->received / 2**20), '>', int($dead_end / 2**20), 'new commits lie beyond the dead tail');
+	return;
+}
+
+my $dead_end = lose_tail();
+$primary->start;
+standbys_follow('a plain restart', $dead_end);
+cmp_ok($standby->counter('wal_receiver', 'bytes_discarded'), '>', 0, 'the tail was discarded');
+
+for my $stop (sub { $standby->stop }, sub { $standby->power_cut(loss => 100) })
+{
+	$dead_end = lose_tail();
+	$stop->();
+	ok(-e $limit_file, 'a stopped standby keeps its limit');
+	$standby->start_and_settle;
+	is($standby->rows, '', 'a restarted standby does not replay its tail');
+	is($standby->received, $dead_end, 'but reports it');
+	$primary->start;
+	standbys_follow('the standby restarted first', $dead_end);
+}
+
+# The second crash comes while the fence is being flushed.
+$dead_end = lose_tail();
+$primary->inject_fault(path => 'pg_wal/0*', on => 'write', action => 'cut');
+my $start = $primary->start_in_background;
+$primary->wait_for_fault;
+$primary->power_cut(seed => 3);
+$start->finish;
+$primary->start;
+standbys_follow('two crashes in a row', $dead_end);
+
+$dead_end = lose_tail();
+$primary->start;
+$primary->wait_until_early($standby);
+$primary->commit_unflushed('lost again', $standby);
+$primary->lose_unflushed;
+$primary->start;
+standbys_follow('two lost tails in a row', $dead_end);
+
+# The first write after the compared part is that of the zeros.
+for my $seed (1 .. 2)
+{
+	$primary->query('TRUNCATE t');
+	$primary->start_segment($standby);
+	$primary->commit_unflushed(join('', map { sprintf '%x', rand 2**32 } 1 .. 4000), $standby);
+	$primary->lose_unflushed;
+	$dead_end = $standby->received;
+	$standby->inject_fault(path => 'pg_wal/0*', on => 'write', action => 'cut', skip => $seed);
+	$primary->start;
+	$standby->wait_for_fault;
+	$standby->power_cut(seed => $seed);
+	$standby->start;
+	standbys_follow("a cut while the tail is zeroed, seed $seed", $dead_end);
+}
+
+{
+	# Its first part is flushed with the segment that it fills.
+	$primary->query('TRUNCATE t');
+	$primary->start_segment($standby);
+	$primary->inject_fault(path => 'pg_wal/' . $primary->query("SELECT pg_walfile_name(pg_current_wal_lsn() + 1048576)"),
+		on => 'sync', action => 'stall');
+	my $client = $primary->in_background(
+		"SELECT pg_logical_emit_message(true, '', repeat('x', 1200000)); INSERT INTO t VALUES ('lost')");
+	$standby->wait_until('SELECT synced_lsn > confirmed_lsn + 100000 AND (confirmed_lsn - \'0/0\') % 1048576 = 0 FROM headway.wal_receiver');
+	$primary->lose_unflushed;
+	$client->finish;
+	$dead_end = $standby->received;
+	$primary->start;
+	standbys_follow('a record that crosses segments', $dead_end);
+}
+
+for my $damage (
+	[ 'is damaged', sub { overwrite($limit_file, 20, 'rot') } ],
+	[ 'belongs to another cluster', sub { restamp_state_file($limit_file, 'cluster') } ],
+	[ 'has the format of another', sub { restamp_state_file($limit_file, 'version') } ])
+{
+	my ($complaint, $inflict) = @$damage;
+	$dead_end = lose_tail();
+	$standby->stop;
+	$inflict->();
+	like($standby->log_of(sub { $standby->start_and_settle }), qr/WARNING: +file .*$complaint/, "a limit file that $complaint is reported");
+	unlike($standby->rows, qr/lost/, 'the tail is still not replayed');
+	$primary->start;
+	standbys_follow('after that', $dead_end);
+}
+
+{
+	lose_tail();
+	my $stale = slurp_file($limit_file);
+	$primary->start;
+	standbys_follow('before a stale limit', 0);
+	$standby->stop;
+	replace_file($limit_file, $stale);
+	$standby->start;
+	is($standby->rows, 'new', 'a stale limit file does no harm');
+}
+
+{
+	# The archive's copy of the segment arrives before any stream does.
+	$dead_end = lose_tail();
+	$standby->stop;
+	$primary->start;
+	$primary->query("SET synchronous_commit = local; INSERT INTO t VALUES ('archived')");
+	my $last = $primary->query('SELECT pg_walfile_name(pg_switch_wal())');
+	$primary->wait_until("SELECT last_archived_wal >= '$last' FROM pg_stat_archiver");
+	$standby->configure(primary_conninfo => '', restore_command => 'cp ' . $primary->archive_dir . '/%f %p');
+	$standby->start;
+	$standby->wait_until('TABLE t', 'archived');
+	ok(!-e $limit_file, 'a restored segment lifts the limit');
+	$standby->set(primary_conninfo => $primary->connstr . ' application_name=standby', restore_command => '');
+}
+
+my @archived = map { s{.*/}{}r } glob "$own_archive/0*";
+cmp_ok(scalar @archived, '>', 10, 'the standby has archived');
+is_deeply([ grep { -e $primary->archive_dir . "/$_" && slurp_file("$own_archive/$_") ne slurp_file($primary->archive_dir . "/$_") }
+		@archived[ 0 .. $#archived - 1 ] ],
+	[], "only the primary's own bytes");
+
+lose_tail();
+$standby->stop;
+$standby->configure(shared_preload_libraries => '');
+like($standby->refusal, qr/only pg_headway can recover/, 'a standby with a tail does not start without the library');
+unlink $limit_file;
+$standby->start_and_settle;
+is($standby->rows, 'lost', 'without the limit it would replay what the primary lost');
+
+done_testing();

@@ -1,0 +1,175 @@
+# Promotion keeps every acknowledged commit, and the others can follow.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::EarlySender;
+use Headway::Rewind;
+use Headway::Wait;
+use Test::More;
+
+my $serial = 0;
+
+sub new_cluster
+{
+	my ($standby_count, %settings) = @_;
+	$serial++;
+	my $primary = Headway::EarlySender->launch("primary$serial", %settings);
+	my @standbys = map { $primary->add_standby("standby${serial}_$_") } 1 .. $standby_count;
+	$primary->set(synchronous_standby_names => 'ANY 1 (' . join(',', map { $_->name } @standbys) . ')');
+	$primary->start_segment(@standbys);
+	return ($primary, @standbys);
+}
+
+sub signal_receiver
+{
+	my ($standby, $signal) = @_;
+	kill $signal, $standby->query('SELECT pid FROM pg_stat_wal_receiver');
+	return;
+}
+
+# The commit returns to its client, and no confirmation reaches the standbys.
+sub commit_unconfirmed
+{
+	my ($primary, $what, @standbys) = @_;
+	$primary->commit_unflushed($what, @standbys);
+	$primary->wait_until("SELECT count(*) > 0 FROM pg_stat_replication WHERE flush_lsn = pg_current_wal_flush_lsn()");
+	signal_receiver($_, 'STOP') for @standbys;
+	$primary->finish_commits;
+	return;
+}
+
+sub rejoins
+{
+	my ($old, $new, $expected) = @_;
+	my ($succeeded, $output) = rewind($old, $new);
+	like($output, qr/rewinding from last common checkpoint.*Done!/s, 'the old primary is rewound');
+	$old->start;
+	$new->query("INSERT INTO t VALUES ('rejoined')");
+	$new->wait_for_catchup($old);
+	is($old->rows, $expected, 'and follows the new one');
+	$_->stop for $old, $new;
+	return;
+}
+
+{
+	my ($primary, $standby) = new_cluster(1);
+	commit_unconfirmed($primary, 'acknowledged', $standby);
+	$_->power_cut(loss => 100) for $primary, $standby;
+	$standby->start_and_settle;
+	is($standby->rows, '', 'after both lost power, the commit is still unconfirmed');
+	$standby->promote;
+	is($standby->rows, 'acknowledged', 'and survives promotion');
+	ok(!-e $standby->state_file('replay_limit.required'), 'which removes the limit');
+	rejoins($primary, $standby, 'acknowledged rejoined');
+}
+
+{
+	my ($primary, $standby) = new_cluster(1);
+	$primary->commit_unflushed('ahead', $standby);
+	$primary->lose_unflushed;
+	$standby->promote;
+	is($standby->rows, 'ahead', 'a promoted standby can be ahead of all that the old primary kept');
+	rejoins($primary, $standby, 'ahead rejoined');
+}
+
+{
+	my ($primary, $long, $short) = new_cluster(2, archive_mode => 'always', archive_command => 'true');
+	$primary->commit_unflushed('both', $long, $short);
+	signal_receiver($short, 'STOP');
+	commit_unconfirmed($primary, 'one', $long);
+	$_->power_cut(loss => 100) for $primary, $long, $short;
+	$_->start_and_settle for $long, $short;
+	cmp_ok($long->received, '>', $short->received, 'the longer tail wins the election');
+	$long->promote;
+	follow($short, $long);
+	$short->reload;
+	$long->query("INSERT INTO t VALUES ('promoted')");
+	$long->wait_for_catchup($short);
+	is($short->rows, 'both one promoted', 'and the other standby follows');
+	$short->stop;
+	rejoins($primary, $long, 'both one promoted rejoined');
+}
+
+{
+	# The old primary came back, and only one standby saw that.
+	my ($primary, $current, $dead) = new_cluster(2);
+	$primary->commit_unflushed(join('', map { sprintf '%x', rand 2**32 } 1 .. 4000), $current, $dead);
+	$primary->lose_unflushed;
+	$dead->stop;
+	$primary->start;
+	$primary->query("INSERT INTO t VALUES ('after')");
+	$primary->power_cut;
+	$dead->start_and_settle;
+	cmp_ok($current->received, '>', $dead->received, 'a short new commit outranks a long dead tail');
+	$current->promote;
+	follow($dead, $current);
+	$dead->reload;
+	$current->wait_for_catchup($dead);
+	is($dead->rows, 'after', 'whose owner follows without it');
+	$_->stop for $dead, $current;
+}
+
+{
+	# As Patroni does: the crashed leader starts as a standby, and is promoted.
+	my ($primary, $standby) = new_cluster(1);
+	$primary->commit_unflushed('lost', $standby);
+	$primary->lose_unflushed;
+	my $dead_end = $standby->received;
+	$primary->set_standby_mode;
+	$primary->start_and_settle;
+	$primary->promote;
+	$primary->query("INSERT INTO t VALUES ('new')");
+	$primary->wait_for_catchup($standby);
+	is($standby->rows, 'new', 'a standby follows a timeline that forks before its tail');
+	cmp_ok(int($standby->received / 2**20), '>', int($dead_end / 2**20), 'which has the fence too');
+	$standby->restart;
+	is($standby->rows, 'new', 'also after a restart');
+	$_->stop for $standby, $primary;
+}
+
+{
+	my ($primary, $standby) = new_cluster(1);
+	$primary->commit_unflushed('tail', $standby);
+	$primary->lose_unflushed;
+	$standby->inject_fault(path => 'pg_wal/xlogtemp*', on => 'write', action => 'cut');
+	$standby->query('SELECT pg_promote(false)');
+	$standby->wait_for_fault;
+	$standby->power_cut;
+	$primary->start;
+	my $offset = -s $standby->logfile;
+	$standby->start;
+	$standby->wait_for_log(qr/cannot follow a primary after an interrupted promotion/, $offset);
+	pass('after a crash during promotion, it refuses to follow');
+	$standby->promote;
+	is($standby->rows, 'tail', 'and can finish promoting');
+	$_->stop for $standby, $primary;
+}
+
+{
+	my ($primary, $standby) = new_cluster(1);
+	$primary->commit_unflushed('before', $standby);
+	my $target = $primary->lsn('insert');
+	$primary->commit_unflushed('beyond', $standby);
+	$primary->lose_unflushed;
+	$standby->stop;
+	$standby->configure(recovery_target_lsn => $target, recovery_target_action => 'promote');
+	$standby->start_and_settle;
+	$standby->promote;
+	is($standby->rows, 'before', 'a recovery target inside the tail is honoured');
+	$standby->stop;
+}
+
+{
+	my ($primary, $standby) = new_cluster(1, synchronous_commit => 'remote_write');
+	$standby->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
+	$primary->set_disk(power_cuts => 1, sync_ms => 200);
+	$primary->query("INSERT INTO t VALUES ('written')");
+	$standby->kill_all;
+	$standby->clear_faults;
+	$primary->power_cut;
+	$standby->start;
+	$standby->promote;
+	is($standby->rows, 'written', "under remote_write, a commit survives a crash of the standby's postgres");
+}
+
+done_testing();

@@ -1,0 +1,128 @@
+# hold_async_senders: nobody is given WAL that the quorum has not flushed.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::EarlySender;
+use Headway::Ledger;
+use Headway::Rewind;
+use Headway::Wait;
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+my $primary = Headway::EarlySender->launch(
+	'primary',
+	'pg_headway.hold_async_senders' => 'on',
+	wal_keep_size => '128MB',
+	wal_sender_timeout => '4s');
+my $ledger = Headway::Ledger->new($primary);
+like($primary->query("SELECT active, detail FROM headway.status WHERE feature = 'hold_async_senders'"),
+	qr/^f\|.*synchronous_standby_names/, 'without a quorum there is nothing to wait for');
+$primary->query("SELECT pg_create_logical_replication_slot('$_', 'test_decoding')") for qw(streamed polled);
+
+$primary->set(synchronous_standby_names => 'sync');
+my $sync = $primary->add_standby('sync');
+pass('the first standby can be built with pg_basebackup -X stream');
+my $async = $primary->add_standby('async');
+
+my $decoded = PostgreSQL::Test::Utils::tempdir() . '/decoded';
+
+sub start_logical_client
+{
+	my $client = IPC::Run::start(
+		[ qw(pg_recvlogical --start --no-loop --slot=streamed -s 1 -f), $decoded, '-d', $primary->connstr('postgres') ]);
+	$primary->wait_until("SELECT active FROM pg_replication_slots WHERE slot_name = 'streamed'");
+	return $client;
+}
+
+sub polled
+{
+	return $primary->query(
+		"SELECT count(*) FROM pg_logical_slot_get_changes('polled', NULL, NULL) WHERE data LIKE 'table public.t:%'");
+}
+
+# Returns once the given number of senders have seen the commit, and are held.
+sub commit_past_quorum
+{
+	my ($what, $held) = @_;
+	$sync->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
+	$primary->query("SET synchronous_commit = local; INSERT INTO t VALUES ('$what')");
+	$primary->wait_until("SELECT count(*) = $held FROM headway.wal_senders WHERE held AND waiting_for_quorum");
+	return;
+}
+
+sub release_quorum
+{
+	my ($what) = @_;
+	$sync->clear_faults;
+	$primary->wait_for_catchup($async);
+	wait_for('the logical client', sub { -e $decoded && slurp_file($decoded) =~ /$what/ });
+	return;
+}
+
+my $client = start_logical_client();
+$primary->set(wal_sender_timeout => '60s');
+commit_past_quorum('first', 2);
+is($async->rows, '', 'an async standby is held');
+unlike(-e $decoded ? slurp_file($decoded) : '', qr/first/, 'a logical walsender is held');
+is(polled(), 0, 'the SQL functions are held');
+is($primary->query("SELECT held FROM headway.wal_senders JOIN pg_stat_replication USING (pid) WHERE application_name = 'sync'"),
+	'f', 'a synchronous candidate is not');
+
+$client->kill_kill;
+$primary->wait_until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'streamed'");
+pass('a held client that disconnects frees its slot');
+$client = start_logical_client();
+
+my $heard = $async->query('SELECT last_msg_receipt_time FROM pg_stat_wal_receiver');
+$async->set(wal_receiver_timeout => '2s');
+my $receiver = $async->query('SELECT pid FROM pg_stat_wal_receiver');
+$async->wait_until("SELECT last_msg_receipt_time > '$heard' FROM pg_stat_wal_receiver WHERE pid = $receiver");
+$async->set(wal_receiver_timeout => '60s');
+is($async->rows, '', 'a held sender keeps its connection alive');
+
+release_quorum('first');
+is($async->rows . polled(), 'first1', 'all are released when the quorum has flushed');
+
+$ledger->start($primary);
+for my $value (qw(off on off on))
+{
+	$primary->set('pg_headway.hold_async_senders' => $value);
+	$ledger->wait_for_commits(100);
+}
+$ledger->stop;
+$primary->wait_for_catchup($async);
+is($ledger->problems($async), '', 'the hold can be toggled under load');
+
+commit_past_quorum('shutdown', 2);
+$sync->kill_all;
+$sync->clear_faults;
+$primary->stop;
+$client->finish;
+is($async->rows, 'first', 'the primary shuts down without its quorum, and gives nothing away');
+unlike(slurp_file($decoded), qr/shutdown/, 'to a logical client either');
+
+$primary->start;
+$primary->wait_until('SELECT count(*) = 1 FROM headway.wal_senders WHERE waiting_for_quorum');
+is($async->rows, 'first', 'nor after a restart');
+$sync->start;
+$primary->wait_for_catchup($_) for $sync, $async;
+
+$primary->stop;
+my ($checkpoint) = (run_command([ 'pg_controldata', $primary->data_dir ]))[0] =~ /Latest checkpoint location: +(\S+)/;
+$async->wait_until("SELECT pg_last_wal_replay_lsn() > '$checkpoint'");
+pass('with its quorum, it hands everyone its last checkpoint');
+$primary->start;
+$primary->wait_for_catchup($_) for $sync, $async;
+
+commit_past_quorum('never', 1);
+$_->power_cut(loss => 100) for $primary, $sync;
+$sync->configure(synchronous_standby_names => '');
+$sync->start;
+$sync->promote;
+follow($async, $sync);
+$async->reload;
+$sync->query("INSERT INTO t VALUES ('promoted')");
+$sync->wait_for_catchup($async);
+is($async->rows, 'first promoted shutdown', 'when the stalled standby is promoted, the held one follows without a rewind');
+
+done_testing();

@@ -1,0 +1,80 @@
+# Stock peers see the stock protocol, and bad messages replay nothing.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::EarlySender;
+use Headway::Relay;
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+my $primary = Headway::EarlySender->launch('primary', wal_keep_size => '128MB');
+$primary->query("SELECT pg_create_logical_replication_slot('logical', 'test_decoding')");
+my $hooked = $primary->add_standby('hooked');
+my $stock = $primary->new_standby('stock', stock => 1);
+$stock->start;
+$primary->wait_until_early($hooked);
+
+my $directory = PostgreSQL::Test::Utils::tempdir();
+my $receivewal = IPC::Run::start([ qw(pg_receivewal --synchronous -D), $directory, '-d', $primary->connstr ]);
+my $recvlogical = IPC::Run::start([ qw(pg_recvlogical --start --slot=logical -f), "$directory/decoded", '-d', $primary->connstr('postgres') ]);
+$primary->wait_until("SELECT count(*) = 4 FROM pg_stat_replication WHERE state = 'streaming'");
+$primary->set(synchronous_standby_names => 'FIRST 3 (hooked, stock, pg_receivewal)');
+$primary->set_disk(power_cuts => 1, sync_ms => 5);
+$primary->query("INSERT INTO t VALUES ('seen');" x 20);
+$primary->wait_for_catchup($stock);
+Headway::Wait::wait_for('pg_recvlogical', sub { (() = slurp_file("$directory/decoded") =~ /seen/g) == 20 });
+is($stock->contents('t'), $primary->contents('t'), 'a stock standby and pg_receivewal serve as synchronous standbys');
+is( $primary->query(
+		"SELECT string_agg(application_name || ' ' || (early_bytes > 0) || ' ' || (buffer_read_bytes > 0), ', ' ORDER BY application_name)
+		FROM headway.wal_senders JOIN pg_stat_replication USING (pid)"),
+	'hooked true true, pg_receivewal false true, pg_recvlogical false true, stock false true',
+	'only the hooked standby is sent early WAL, and all are served from wal_buffers');
+$_->kill_kill for $receivewal, $recvlogical;
+$primary->set(synchronous_standby_names => '');
+like($primary->error_of('ALTER SYSTEM SET pg_headway.standby_protocol = 1'), qr/cannot be changed/,
+	'nobody can claim the protocol for them');
+
+my @alterations = (
+	[ 'a truncated message', qr/is truncated/, sub { substr $_[0], 0, 10 } ],
+	[ 'a message out of order', qr/does not continue/, sub { pack('aQ>', 'e', 8 + unpack 'xQ>', $_[0]) . substr $_[0], 9 } ],
+	[ 'an oversized message', qr/too far beyond/, sub { $_[0] . 'x' x 2**20 } ],
+	[ 'a confirmation of nothing', qr/confirmed that was not sent/, sub { pack 'aQ>', 'C', 2**60 } ],
+	[ 'a confirmation of the wrong length', qr/wrong length/, sub { 'C' . 'x' x 9 } ],
+	[ 'a message of an unknown type', qr/invalid replication message type/, sub { '?' . substr $_[0], 1 } ]);
+for my $case (@alterations)
+{
+	my ($what, $complaint, $alter) = @$case;
+	my $relay = Headway::Relay->new($primary, alter => sub { $_[0] =~ /^e/ ? $alter->($_[0]) : $_[0] });
+	$hooked->stop;
+	$hooked->configure(primary_conninfo => $relay->connstr . ' application_name=hooked');
+	$hooked->start;
+	$primary->query('TRUNCATE t');
+	$primary->start_segment($hooked);
+
+	my $offset = -s $hooked->logfile;
+	$primary->commit_unflushed('unconfirmed');
+	$hooked->wait_for_log($complaint, $offset);
+	is($hooked->rows, '', "$what ends the connection, with nothing replayed");
+	$primary->finish_commits;
+	$hooked->wait_until('TABLE t', 'unconfirmed');
+}
+
+{
+	my $relay = Headway::Relay->new($primary, alter => sub { $_[0] =~ /^H/ ? pack('aN', 'H', 2) . 'future' : $_[0] });
+	$hooked->set(primary_conninfo => $relay->connstr . ' application_name=hooked');
+	$hooked->wait_for_log(qr/not using early send: the primary speaks version 2/);
+	$primary->query("TRUNCATE t; INSERT INTO t VALUES ('stock protocol')");
+	$hooked->wait_until('TABLE t', 'stock protocol');
+	is($primary->counter('wal_senders', 'early_bytes'), 0, 'another version falls back to the stock protocol');
+}
+
+$primary->stop;
+$primary->use_stock(1);
+$primary->start;
+$hooked->set(primary_conninfo => $primary->connstr . " application_name=hooked options='-c work_mem=5MB'");
+$primary->query("TRUNCATE t; INSERT INTO t VALUES ('stock primary')");
+$hooked->wait_until('TABLE t', 'stock primary');
+like($hooked->query("SELECT active, detail FROM headway.status WHERE feature = 'early_send'"),
+	qr/^f\|.*does not offer early send/, 'a hooked standby follows a stock primary, and says what is missing');
+
+done_testing();

@@ -1,0 +1,167 @@
+# Ordering causes no hang and cancels no query; errors are stock's.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::Subscriber;
+use Test::More;
+
+my $publisher = Headway::Subscriber->new_publisher('publisher');
+my $subscriber = Headway::Subscriber->launch('subscriber', $publisher, deadlock_timeout => '500ms');
+$subscriber->both('CREATE TABLE t (id int PRIMARY KEY, value int); CREATE TABLE u (id int PRIMARY KEY, code int UNIQUE)');
+$subscriber->join_publisher(with => 'disable_on_error');
+
+sub prime
+{
+	$subscriber->prime;
+	$publisher->query('DELETE FROM t; DELETE FROM u; INSERT INTO t VALUES (1, 0), (2, 0); INSERT INTO u VALUES (0, 0)');
+	$subscriber->catch_up;
+	return;
+}
+
+sub ends_equal
+{
+	my ($what) = @_;
+	$subscriber->catch_up;
+	is($subscriber->contents(qw(t u)), $publisher->contents(qw(t u)), $what);
+	return;
+}
+
+my $leader_waits = "SELECT count(*) = 1 FROM pg_stat_activity
+	WHERE backend_type = 'logical replication apply worker' AND wait_event_type = 'Lock'";
+
+prime();
+{
+	$subscriber->query('INSERT INTO t VALUES (10, -1)');
+	$subscriber->hold_at_gate('INSERT INTO t VALUES (10, 0)');
+	my $failing_end = $publisher->lsn('flush');
+	$publisher->query('INSERT INTO t VALUES (11, 0)');
+	$subscriber->wait_for_turn_waiters(1);
+	is($subscriber->query('SELECT count(*) FROM headway.apply_workers a JOIN headway.apply_workers b ON a.waits_for_pid = b.pid'),
+		1, 'the view says whom a worker waits for');
+	is($publisher->query("SELECT greatest(write_lsn, flush_lsn, replay_lsn) < '$failing_end' FROM pg_stat_replication"),
+		't', 'nothing unapplied is acknowledged');
+
+	my $log = $subscriber->log_of(
+		sub {
+			$subscriber->open_gate;
+			$subscriber->wait_until('SELECT NOT subenabled FROM pg_subscription');
+		});
+	is($subscriber->query('SELECT count(*) FROM t WHERE id = 11'), 0, 'the successor of a failed transaction does not commit');
+	my @errors = $log =~ /ERROR: +(.*)/g;
+	is_deeply(\@errors, ['conflict detected on relation "public.t": conflict=insert_exists'], "stock's error is logged, once");
+	$subscriber->wait_until('SELECT apply_error_count, confl_insert_exists FROM pg_stat_subscription_stats', '1|1');
+
+	my ($finish) = $log =~ /finished at (\S+)/;
+	$subscriber->query("ALTER SUBSCRIPTION subscriber SKIP (lsn = '$finish'); ALTER SUBSCRIPTION subscriber ENABLE");
+	$subscriber->catch_up;
+	is($subscriber->query("SELECT string_agg(id || ':' || value, ' ' ORDER BY id) FROM t WHERE id > 9"),
+		'10:-1 11:0', 'its finish LSN skips it, and it alone');
+}
+
+prime();
+{
+	$subscriber->query('INSERT INTO t VALUES (23, -1)');
+	my $log = $subscriber->log_of(
+		sub {
+			$subscriber->backlog(join '', map { "INSERT INTO t VALUES ($_, 0);" } 20 .. 26);
+			$subscriber->wait_until('SELECT NOT subenabled FROM pg_subscription');
+		});
+	is($subscriber->query('SELECT max(id) FROM t WHERE value = 0'), 22, 'a merged batch is applied up to its failing transaction');
+	$subscriber->query('DELETE FROM t WHERE id = 23; ALTER SUBSCRIPTION subscriber ENABLE');
+	ends_equal('and goes on from there');
+}
+
+prime();
+{
+	$subscriber->query('DELETE FROM t WHERE id = 2; SELECT pg_stat_reset_subscription_stats(NULL)');
+	$subscriber->backlog('UPDATE t SET value = 1 WHERE id = 2; UPDATE t SET value = 1 WHERE id = 1; DELETE FROM t WHERE id = 2');
+	$subscriber->wait_until('SELECT confl_update_missing, confl_delete_missing FROM pg_stat_subscription_stats', '1|1');
+	ends_equal('a missing row is counted once, and passed over');
+}
+
+prime();
+{
+	# The youngest takes the unique value that the oldest needs.
+	$subscriber->hold_at_gate('INSERT INTO u VALUES (1, 1); DELETE FROM u WHERE id = 1');
+	$publisher->query('INSERT INTO u VALUES (2, 1)');
+	$subscriber->wait_for_turn_waiters(1);
+	my $ddl = $subscriber->in_background('ALTER TABLE u ADD CHECK (id >= 0)');
+	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE query LIKE 'ALTER%' AND wait_event_type = 'Lock'");
+	$subscriber->open_gate;
+	ok($ddl->finish, 'DDL queued behind a younger worker is not cancelled');
+	ends_equal('and the oldest gets its lock');
+	cmp_ok($subscriber->applied('retries'), '>', 0, 'by a retry');
+}
+
+prime();
+{
+	my $user = $subscriber->background_psql('postgres', on_error_stop => 0);
+	$user->query_safe('BEGIN; SELECT FROM t WHERE id = 2 FOR UPDATE');
+	$subscriber->backlog('UPDATE t SET value = 1 WHERE id = 1; UPDATE t SET value = 1 WHERE id = 2');
+	$subscriber->wait_until($leader_waits);
+	is($user->query_safe('SELECT value FROM t WHERE id = 1 FOR UPDATE; COMMIT'),
+		1, 'a user who locks the rows of a merged batch in the other order is not held up');
+	$user->quit;
+	ends_equal('and neither is the batch');
+}
+
+prime();
+{
+	$subscriber->hold_at_gate('UPDATE t SET value = 2 WHERE id = 1');
+	$subscriber->query(
+		"CREATE FUNCTION count_up() RETURNS trigger LANGUAGE plpgsql AS
+			'BEGIN NEW.value = (SELECT max(value) + 1 FROM public.t); RETURN NEW; END';
+		CREATE TRIGGER count_up BEFORE UPDATE ON t FOR EACH ROW EXECUTE FUNCTION count_up();
+		ALTER TABLE t ENABLE ALWAYS TRIGGER count_up");
+	$subscriber->open_gate;
+	$subscriber->catch_up;
+	is($subscriber->applied('serial_replayed'), 1, 'a worker notices DDL that came after the leader looked');
+	$subscriber->query('DROP TRIGGER count_up ON t');
+}
+
+prime();
+{
+	$subscriber->set(lock_timeout => '300ms');
+	my $user = $subscriber->background_psql('postgres');
+	$user->query_safe('BEGIN; SELECT FROM t WHERE id = 1 FOR UPDATE');
+	like(
+		$subscriber->log_of(
+			sub {
+				$publisher->query('UPDATE t SET value = 3');
+				$subscriber->wait_until('SELECT NOT subenabled FROM pg_subscription');
+			}),
+		qr/ERROR: +canceling statement due to lock timeout.*finished at/s,
+		"the user's lock_timeout acts as on stock");
+	$user->quit;
+	$subscriber->set(lock_timeout => 0);
+	$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
+}
+
+prime();
+{
+	# The leader is blocked on a full pool for longer than the publisher's patience.
+	$publisher->set(wal_sender_timeout => '2s');
+	my $sender = $publisher->query('SELECT pid FROM pg_stat_replication');
+	$subscriber->hold_at_gate('SELECT');
+	$publisher->query('TRUNCATE u');
+	my $blocked_at = $publisher->query('SELECT now()');
+	$publisher->wait_until("SELECT reply_time > timestamptz '$blocked_at' + '3s' FROM pg_stat_replication WHERE pid = $sender");
+	pass('a blocked leader keeps answering');
+	$publisher->set(wal_sender_timeout => '5min');
+	$subscriber->open_gate;
+}
+
+for my $victim ('pg_headway apply worker', 'logical replication apply worker')
+{
+	prime();
+	$subscriber->hold_at_gate('INSERT INTO t VALUES (30, 0)');
+	$publisher->query('INSERT INTO t VALUES (31, 0)');
+	$subscriber->wait_for_turn_waiters(1);
+	my $pool = $subscriber->query("SELECT string_agg(pid::text, ',') FROM headway.apply_workers");
+	$subscriber->query("SELECT pg_terminate_backend(min(pid)) FROM pg_stat_activity WHERE backend_type = '$victim'");
+	$subscriber->wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE pid IN ($pool)");
+	$subscriber->open_gate;
+	ends_equal("when a $victim is ended, the pool goes with it and nothing is lost");
+}
+
+done_testing();

@@ -1,0 +1,143 @@
+# A subscriber with a pool, its publisher, and a gate that holds one transaction.
+package Headway::Subscriber;
+
+use strict;
+use warnings FATAL => 'all';
+
+use parent 'Headway::Node';
+
+use Headway::Node;
+
+my %common = (
+	autovacuum => 'off',
+	max_prepared_transactions => 10,
+	logical_decoding_work_mem => '64kB',
+	wal_sender_timeout => '5min');
+
+# Applying a row of "gate" waits, without a lock wait, while the gate is closed.
+my $gate = q{
+	CREATE FUNCTION gate_is_open() RETURNS bool LANGUAGE plpgsql AS $$
+	BEGIN
+		WHILE NOT pg_try_advisory_xact_lock_shared(1) LOOP PERFORM pg_sleep(0.005); END LOOP;
+		RETURN true;
+	END $$;
+	CREATE TABLE gate (id int CHECK (id = 0 OR public.gate_is_open()))};
+
+sub new_publisher
+{
+	my ($class, $name, %options) = @_;
+	my $publisher = Headway::Node->new($name, %options);
+	$publisher->init(allows_streaming => 'logical');
+	$publisher->configure(%common);
+	$publisher->start;
+	$publisher->query('CREATE TABLE gate (id int); CREATE PUBLICATION everything FOR ALL TABLES');
+	return $publisher;
+}
+
+# Returns a running node that has not subscribed yet.
+sub launch
+{
+	my ($class, $name, $publisher, %settings) = @_;
+	my $self = $class->new($name, disk => { power_cuts => 1 });
+	$self->init(allows_streaming => 'logical');
+	$self->configure(%common, 'pg_headway.apply_workers' => 4, max_worker_processes => 16, %settings);
+	$self->start;
+	$self->query("CREATE EXTENSION pg_headway; $gate");
+	$self->{_publisher} = $publisher;
+	return $self;
+}
+
+sub both
+{
+	my ($self, $sql) = @_;
+	$_->query($sql) for $self->{_publisher}, $self;
+	return;
+}
+
+sub join_publisher
+{
+	my ($self, %options) = @_;
+	$self->subscribe($self->{_publisher}, 'everything', %options);
+	$self->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
+	$self->prime;
+	return;
+}
+
+# The first change of a table drains the pool, which would hide what follows.
+sub prime
+{
+	my ($self) = @_;
+	$self->wait_until_active('parallel_apply') if $self->query('SHOW pg_headway.apply_workers') > 0;
+	$self->{_publisher}->query('INSERT INTO gate VALUES (0)');
+	$self->catch_up;
+	return;
+}
+
+sub catch_up
+{
+	my ($self) = @_;
+	my $publisher = $self->{_publisher};
+	my $end = $publisher->query("SELECT pg_logical_emit_message(false, '', '', true)");
+	$publisher->wait_until(
+		"SELECT replay_lsn >= '$end' FROM pg_stat_replication WHERE application_name = '" . $self->name . "'");
+	return;
+}
+
+# Runs the statements on the publisher while the subscription is stopped.
+sub backlog
+{
+	my ($self, $sql) = @_;
+	$self->query('ALTER SUBSCRIPTION ' . $self->name . ' DISABLE');
+	$self->wait_until("SELECT pid IS NULL FROM pg_stat_subscription WHERE subname = '" . $self->name . "'");
+	ref $sql ? $sql->() : $self->{_publisher}->query($sql);
+	$self->query('ALTER SUBSCRIPTION ' . $self->name . ' ENABLE');
+	return;
+}
+
+# Publishes a transaction that stops at the gate before its other statements.
+sub hold_at_gate
+{
+	my ($self, $sql) = @_;
+	$self->query('SELECT headway.reset_stats()');
+	$self->{_gate} = $self->background_psql('postgres');
+	$self->{_gate}->query_safe('SELECT pg_advisory_lock(1)');
+	$self->{_publisher}->query("BEGIN; INSERT INTO gate VALUES (1); $sql; COMMIT");
+	$self->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
+	return;
+}
+
+sub open_gate
+{
+	my ($self) = @_;
+	my $session = delete $self->{_gate};
+	$session->{run}->kill_kill;
+	return;
+}
+
+sub wait_for_turn_waiters
+{
+	my ($self, $count) = @_;
+	$self->wait_until("SELECT count(*) = $count FROM headway.apply_workers WHERE state = 'waiting to commit'");
+	return;
+}
+
+sub applied
+{
+	my ($self, $column) = @_;
+	return $self->counter('apply', $column);
+}
+
+sub conflicts
+{
+	my ($self) = @_;
+	return $self->query(
+		'SELECT confl_insert_exists, confl_update_exists, confl_update_missing, confl_delete_missing FROM pg_stat_subscription_stats');
+}
+
+sub status_detail
+{
+	my ($self) = @_;
+	return $self->query("SELECT active, detail FROM headway.status WHERE feature = 'parallel_apply'");
+}
+
+1;
