@@ -96,7 +96,7 @@ for my $seed (1 .. 2)
 	$primary->inject_fault(path => 'pg_wal/' . $primary->query("SELECT pg_walfile_name(pg_current_wal_lsn() + 1048576)"),
 		on => 'sync', action => 'stall');
 	my $client = $primary->in_background(
-		"SELECT pg_logical_emit_message(true, '', repeat('x', 1200000)); INSERT INTO t VALUES ('lost')");
+		"SELECT pg_logical_emit_message(true, '', repeat('x', 1700000)); INSERT INTO t VALUES ('lost')");
 	$standby->wait_until('SELECT synced_lsn > confirmed_lsn + 100000 AND (confirmed_lsn - \'0/0\') % 1048576 = 0 FROM headway.wal_receiver');
 	$primary->lose_unflushed;
 	$client->finish;

@@ -14,9 +14,10 @@ my $stock = $primary->new_standby('stock', stock => 1);
 $stock->start;
 $primary->wait_until_early($hooked);
 
+delete local $ENV{PGAPPNAME};
 my $directory = PostgreSQL::Test::Utils::tempdir();
-my $receivewal = IPC::Run::start([ qw(pg_receivewal --synchronous -D), $directory, '-d', $primary->connstr ]);
-my $recvlogical = IPC::Run::start([ qw(pg_recvlogical --start --slot=logical -f), "$directory/decoded", '-d', $primary->connstr('postgres') ]);
+my $receivewal = IPC::Run::start([ qw(pg_receivewal --no-loop --synchronous -D), $directory, '-d', $primary->connstr ]);
+my $recvlogical = IPC::Run::start([ qw(pg_recvlogical --no-loop --start --slot=logical -f), "$directory/decoded", '-d', $primary->connstr('postgres') ]);
 $primary->wait_until("SELECT count(*) = 4 FROM pg_stat_replication WHERE state = 'streaming'");
 $primary->set(synchronous_standby_names => 'FIRST 3 (hooked, stock, pg_receivewal)');
 $primary->set_disk(power_cuts => 1, sync_ms => 5);

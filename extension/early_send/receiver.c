@@ -243,8 +243,14 @@ static XLogRecPtr
 shown_position(XLogRecPtr published_position)
 {
 	XLogRecPtr	valid_end = tail_state().valid_end;
+	XLogRecPtr	replayed;
 
-	return Max(published_position, valid_end);
+	if (valid_end == InvalidXLogRecPtr)
+		return published_position;
+
+	/* Replay passes a fence before all of its padding has arrived. */
+	replayed = GetXLogReplayRecPtr(NULL);
+	return Max(Max(published_position, valid_end), replayed);
 }
 
 /* Early bytes may arrive while the backup reads, even where none are now. */

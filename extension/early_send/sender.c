@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "access/xlog_internal.h"
 #include "headway.h"
 
 #include "access/xlog.h"
@@ -309,6 +310,19 @@ read_physical(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size leng
 }
 
 static Size
+read_logical(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size length, TimeLineID timeline)
+{
+	if (WALReadFromBuffers(buffer, start, length, timeline) < length)
+		return 0;
+
+	/* The reader is about to take its open file for this page's segment. */
+	if (reader->seg.ws_file >= 0 && !XLByteInSeg(start, reader->seg.ws_segno, wal_segment_size))
+		wal_segment_close(reader);
+	count(BUFFER_READ_BYTES, length);
+	return length;
+}
+
+static Size
 read_wal(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size length, TimeLineID timeline)
 {
 	Size		done = 0;
@@ -317,10 +331,7 @@ read_wal(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size length, T
 	if (MyWalSnd->kind == REPLICATION_KIND_PHYSICAL)
 		done = read_physical(reader, buffer, start, length, early_send ? timeline : reader->seg.ws_tli);
 	else if (early_send)
-	{
-		done = WALReadFromBuffers(buffer, start, length, timeline);
-		count(BUFFER_READ_BYTES, done);
-	}
+		done = read_logical(reader, buffer, start, length, timeline);
 	if (done < length)
 		count(FILE_READ_BYTES, length - done);
 	return done;

@@ -83,18 +83,18 @@ records_apply(const char *data, uint32 length)
 void
 batcher_reset(void)
 {
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
 	if (tracker == NULL)
 	{
-		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
-
 		initStringInfo(&records);
 		accesses = palloc_array(Access, access_capacity);
 		survey_memory = AllocSetContextCreate(TopMemoryContext, "pg_headway survey", ALLOCSET_DEFAULT_SIZES);
-		MemoryContextSwitchTo(caller);
 	}
 	else
 		tracker_destroy(tracker);
 	tracker = tracker_create();
+	MemoryContextSwitchTo(caller);
 	rows_after_sweep = 0;
 	table_trees_reset_accesses();
 }

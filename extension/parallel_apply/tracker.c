@@ -5,7 +5,6 @@
 #include "postgres.h"
 
 #include "tracker.h"
-#include "utils/memutils.h"
 
 #define INITIAL_ROWS 1024
 
@@ -22,6 +21,7 @@ typedef struct LastAccess
 #define SH_KEY			row
 #define SH_HASH_KEY(table, key)	((uint32) (key))
 #define SH_EQUAL(table, a, b)	((a) == (b))
+#define SH_RAW_ALLOCATOR(size) palloc0(size)
 #define SH_SCOPE		static inline
 #define SH_DECLARE
 #define SH_DEFINE
@@ -30,7 +30,7 @@ typedef struct LastAccess
 Tracker *
 tracker_create(void)
 {
-	return rows_create(TopMemoryContext, INITIAL_ROWS, NULL);
+	return rows_create(INITIAL_ROWS, NULL);
 }
 
 void

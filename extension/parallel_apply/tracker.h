@@ -31,6 +31,7 @@ typedef struct Access
 
 typedef struct rows_hash Tracker;
 
+/* It allocates in the current memory context, also when it grows. */
 extern Tracker *tracker_create(void);
 extern void tracker_destroy(Tracker *tracker);
 

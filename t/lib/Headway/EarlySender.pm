@@ -56,7 +56,9 @@ sub rows
 sub start_segment
 {
 	my ($self, @standbys) = @_;
-	$self->query('SET synchronous_commit = local; SELECT pg_switch_wal(); CHECKPOINT');
+	$self->query('SET synchronous_commit = local; SELECT pg_switch_wal()');
+	$self->wait_for_catchup($_) for @standbys;
+	$self->query('CHECKPOINT');
 	$self->wait_for_catchup($_) for @standbys;
 	$self->wait_until_early(@standbys);
 	return;

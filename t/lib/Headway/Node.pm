@@ -162,14 +162,14 @@ sub set
 
 =item $node->query($sql)
 
-C<safe_psql> in database C<postgres>.
+C<safe_psql> in database C<postgres>, with the default timeout.
 
 =cut
 
 sub query
 {
 	my ($self, $sql) = @_;
-	return $self->safe_psql('postgres', $sql);
+	return $self->safe_psql('postgres', $sql, timeout => $PostgreSQL::Test::Utils::timeout_default);
 }
 
 =item $node->wait_until($sql, $expected = 't')

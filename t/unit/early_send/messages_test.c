@@ -1,0 +1,104 @@
+/*
+ * messages_test.c
+ *		What a stream accepts, and what each message confirms.
+ */
+#include "postgres.h"
+
+#include "early_send/messages.h"
+#include "unit.h"
+
+#define SEGMENT (1024 * 1024)
+
+static Stream stream;
+
+static int
+start_stream(void **state)
+{
+	stream = (Stream) {SEGMENT, SEGMENT, true, SEGMENT};
+	return 0;
+}
+
+static bool
+accepts(char type, XLogRecPtr start, XLogRecPtr flushed, size_t length)
+{
+	Message		message = {.type = type,.start = start,.flushed = flushed,.length = length};
+	Stream		before = stream;
+	bool		accepted = stream_accept(&stream, &message) == NULL;
+
+	assert_true(accepted || (stream.received == before.received && stream.confirmed == before.confirmed));
+	return accepted;
+}
+
+static void
+early_bytes_wait_for_a_confirmation(void **state)
+{
+	assert_true(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT + 10, 100));
+	assert_int_equal(stream.confirmed, SEGMENT + 10);
+	assert_true(accepts(MESSAGE_CONFIRM, 0, SEGMENT + 50, 0));
+	assert_int_equal(stream.confirmed, SEGMENT + 50);
+	assert_true(accepts(MESSAGE_CONFIRM, 0, SEGMENT + 20, 0));
+	assert_int_equal(stream.confirmed, SEGMENT + 50);
+	assert_false(accepts(MESSAGE_CONFIRM, 0, SEGMENT + 101, 0));
+}
+
+static void
+ordinary_wal_confirms_itself_and_no_more(void **state)
+{
+	assert_true(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, 100));
+	assert_true(accepts(MESSAGE_WAL, SEGMENT + 100, 9 * SEGMENT, 100));
+	assert_int_equal(stream.confirmed, SEGMENT + 200);
+}
+
+static void
+early_bytes_never_reach_the_last_page(void **state)
+{
+	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, SEGMENT - XLOG_BLCKSZ + 1));
+	assert_true(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, SEGMENT - XLOG_BLCKSZ));
+	assert_false(accepts(MESSAGE_EARLY, stream.received, 2 * SEGMENT - 8, XLOG_BLCKSZ + 8));
+	assert_true(accepts(MESSAGE_EARLY, stream.received, 2 * SEGMENT, XLOG_BLCKSZ + 8));
+}
+
+static void
+gaps_repeats_and_unasked_messages_are_refused(void **state)
+{
+	assert_false(accepts(MESSAGE_WAL, SEGMENT + 1, 0, 8));
+	assert_false(accepts(MESSAGE_EARLY, SEGMENT - 1, 0, 8));
+	stream.early_agreed = false;
+	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, 8));
+	assert_false(accepts(MESSAGE_CONFIRM, 0, SEGMENT, 0));
+	assert_true(accepts(MESSAGE_WAL, SEGMENT, 0, 8));
+}
+
+static void
+fields_are_read_in_network_order(void **state)
+{
+	static const char early[WAL_MESSAGE_HEADER + 2] = {[6] = 1,[15] = 2,[23] = 3};
+	Message		message;
+
+	assert_null(message_parse(MESSAGE_EARLY, early, sizeof(early), &message));
+	assert_int_equal(message.start, 256);
+	assert_int_equal(message.flushed, 2);
+	assert_int_equal(message.sent_at, 3);
+	assert_int_equal(message.length, 2);
+	assert_non_null(message_parse(MESSAGE_EARLY, early, WAL_MESSAGE_HEADER - 1, &message));
+
+	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\1\1", 5, &message));
+	assert_int_equal(message.flags, HELLO_SENDS_EARLY);
+	assert_non_null(message_parse(MESSAGE_HELLO, "\0\0\0\1", 4, &message));
+	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\2anything", 12, &message));
+	assert_int_equal(message.version, 2);
+}
+
+int
+main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test_setup(early_bytes_wait_for_a_confirmation, start_stream),
+		cmocka_unit_test_setup(ordinary_wal_confirms_itself_and_no_more, start_stream),
+		cmocka_unit_test_setup(early_bytes_never_reach_the_last_page, start_stream),
+		cmocka_unit_test_setup(gaps_repeats_and_unasked_messages_are_refused, start_stream),
+		cmocka_unit_test(fields_are_read_in_network_order),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
