@@ -129,10 +129,7 @@ sub advice_on_apply
 	$_->query(join '', map { "CREATE TABLE $_ (id int);" } @tables)
 	  for $publisher, $subscriber;
 	$publisher->query('CREATE PUBLICATION two FOR TABLE earlier, later');
-	$subscriber->query("CREATE SUBSCRIPTION two CONNECTION '"
-		  . $publisher->connstr('postgres')
-		  . "' PUBLICATION two WITH (copy_data = off)");
-	$publisher->wait_for_catchup('two');
+	$subscriber->subscribe($publisher, 'two', name => 'two');
 	no_advice($subscriber, 'apply_workers', 'for a subscriber that keeps up');
 
 	# The second transaction lies unread while the first waits, then waits itself.

@@ -6,7 +6,7 @@ use Headway::EarlySender;
 use Headway::Ledger;
 use Test::More;
 
-my $primary = Headway::EarlySender->launch('primary', wal_keep_size => '256MB');
+my $primary = Headway::EarlySender->launch('primary');
 $primary->query("SELECT pg_create_physical_replication_slot('slot', true)");
 my $ledger = Headway::Ledger->new($primary);
 my $standby = $primary->add_standby('standby', primary_slot_name => 'slot');

@@ -39,8 +39,10 @@ sub standbys_follow
 }
 
 my $dead_end = lose_tail();
+$primary->configure(wal_keep_size => 0);
 $primary->start;
-standbys_follow('a plain restart', $dead_end);
+standbys_follow('a plain restart, with no WAL kept by any setting', $dead_end);
+$primary->set(wal_keep_size => '256MB');
 cmp_ok($standby->counter('wal_receiver', 'bytes_discarded'), '>', 0, 'the tail was discarded');
 
 for my $stop (sub { $standby->stop }, sub { $standby->power_cut(loss => 100) })
@@ -90,14 +92,15 @@ for my $seed (1 .. 2)
 }
 
 {
-	# Its first part is flushed with the segment that it fills.
+	# Its first part is synced with the segment that it fills.
 	$primary->query('TRUNCATE t');
 	$primary->start_segment($standby);
 	$primary->inject_fault(path => 'pg_wal/' . $primary->query("SELECT pg_walfile_name(pg_current_wal_lsn() + 1048576)"),
 		on => 'sync', action => 'stall');
 	my $client = $primary->in_background(
 		"SELECT pg_logical_emit_message(true, '', repeat('x', 1700000)); INSERT INTO t VALUES ('lost')");
-	$standby->wait_until('SELECT synced_lsn > confirmed_lsn + 100000 AND (confirmed_lsn - \'0/0\') % 1048576 = 0 FROM headway.wal_receiver');
+	$primary->wait_for_fault;
+	$standby->wait_until('SELECT synced_lsn > confirmed_lsn FROM headway.wal_receiver');
 	$primary->lose_unflushed;
 	$client->finish;
 	$dead_end = $standby->received;

@@ -41,6 +41,9 @@ sub commit_unconfirmed
 sub rejoins
 {
 	my ($old, $new, $expected) = @_;
+
+	# Its recovery writes the fence, and then checkpoints.
+	$old->configure(wal_keep_size => 0);
 	my ($succeeded, $output) = rewind($old, $new);
 	like($output, qr/rewinding from last common checkpoint.*Done!/s, 'the old primary is rewound');
 	$old->start;

@@ -9,11 +9,7 @@ use Headway::Wait;
 use PostgreSQL::Test::Utils;
 use Test::More;
 
-my $primary = Headway::EarlySender->launch(
-	'primary',
-	'pg_headway.hold_async_senders' => 'on',
-	wal_keep_size => '128MB',
-	wal_sender_timeout => '4s');
+my $primary = Headway::EarlySender->launch('primary', 'pg_headway.hold_async_senders' => 'on');
 my $ledger = Headway::Ledger->new($primary);
 like($primary->query("SELECT active, detail FROM headway.status WHERE feature = 'hold_async_senders'"),
 	qr/^f\|.*synchronous_standby_names/, 'without a quorum there is nothing to wait for');
@@ -60,7 +56,6 @@ sub release_quorum
 }
 
 my $client = start_logical_client();
-$primary->set(wal_sender_timeout => '60s');
 commit_past_quorum('first', 2);
 is($async->rows, '', 'an async standby is held');
 unlike(-e $decoded ? slurp_file($decoded) : '', qr/first/, 'a logical walsender is held');

@@ -7,7 +7,7 @@ use Headway::Relay;
 use PostgreSQL::Test::Utils;
 use Test::More;
 
-my $primary = Headway::EarlySender->launch('primary', wal_keep_size => '128MB');
+my $primary = Headway::EarlySender->launch('primary');
 $primary->query("SELECT pg_create_logical_replication_slot('logical', 'test_decoding')");
 my $hooked = $primary->add_standby('hooked');
 my $stock = $primary->new_standby('stock', stock => 1);

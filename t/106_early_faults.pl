@@ -17,7 +17,7 @@ sub new_cluster
 {
 	my ($seed) = @_;
 	$_->stop, $_->clean_node for grep { defined } @standbys, $primary;
-	$primary = Headway::EarlySender->launch("a$seed", wal_keep_size => '256MB', wal_log_hints => 'on');
+	$primary = Headway::EarlySender->launch("a$seed", wal_log_hints => 'on');
 	$ledger = Headway::Ledger->new($primary);
 	$primary->set(synchronous_standby_names => "ANY 1 (a$seed, b$seed, c$seed)");
 	@standbys = map { $primary->add_standby("$_$seed") } qw(b c);

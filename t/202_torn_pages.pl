@@ -85,29 +85,36 @@ for my $seed (1 .. 3)
 	recovers('a second cut during repair', $expected);
 }
 
+$node->query('CREATE TABLE shrinking (id int)');
+my $shrinking = $node->query("SELECT pg_relation_filepath('shrinking')");
+
+sub fill_and_delete
 {
-	$node->query('UPDATE t SET version = version + 1');
-	$node->write_out;
-	$node->query(
-		"DELETE FROM t WHERE id > 10; VACUUM FULL small; VACUUM t;
-		INSERT INTO t SELECT i, -1, 'new' FROM generate_series(11, 3000) i");
-	my $expected = change_first_page();
-	$node->power_cut;
-	recovers('truncation and new growth', $expected);
+	$node->query('INSERT INTO shrinking SELECT generate_series(1, 50000); CHECKPOINT; DELETE FROM shrinking');
+	return change_first_page();
 }
 
 for my $seed (1 .. 3)
 {
-	$node->query("INSERT INTO t SELECT i, -1, 'new' FROM generate_series(3001, 9000) i; CHECKPOINT");
-	$node->query('DELETE FROM t WHERE id > 3000');
-	$node->write_out;
-	my $expected = $node->contents('t');
-	$node->inject_fault(path => $heap =~ s{.*/base}{base}r, on => 'sync', action => 'cut');
-	my $vacuum = $node->in_background('VACUUM t');
+	my $expected = fill_and_delete();
+	$node->inject_fault(path => $shrinking, on => 'sync', action => 'cut');
+	my $vacuum = $node->in_background('VACUUM shrinking');
 	$node->wait_for_fault;
 	$node->power_cut(seed => $seed, loss => 80);
 	$vacuum->finish;
 	recovers("a cut that may undo a truncation, seed $seed", $expected);
+	$node->query('VACUUM shrinking');
+}
+
+for my $seed (1 .. 3)
+{
+	my $expected = fill_and_delete();
+	is($node->query("VACUUM shrinking; SELECT pg_relation_size('shrinking')"), 0, 'the table is truncated');
+	$node->query('INSERT INTO shrinking SELECT -generate_series(1, 20000)');
+	$node->power_cut(seed => $seed);
+	recovers("truncation and new growth, seed $seed", $expected);
+	is($node->query('SELECT count(*), max(id) FROM shrinking'), '20000|-1', 'no old page came back');
+	$node->query('DELETE FROM shrinking; VACUUM shrinking');
 }
 
 $node->configure(wal_level => 'minimal', max_wal_senders => 0, wal_skip_threshold => 0);

@@ -83,7 +83,7 @@ consume();
 	$node->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE backend_type = 'walsender' AND wait_event = 'transactionid'");
 	$node->query(storm(5) . '; INSERT INTO t VALUES (11)');
 	$blocker->query_safe('COMMIT');
-	my ($snapshot) = $replication->query('\echo') =~ /\|([0-9A-F]+-[0-9A-F-]+)\|/;
+	my ($snapshot) = $replication->query_until(qr/pgoutput/, '') =~ /\|([0-9A-F]+-[0-9A-F-]+)\|/;
 	$node->query('INSERT INTO t VALUES (12)');
 	is( $node->query(
 			"BEGIN ISOLATION LEVEL REPEATABLE READ; SET TRANSACTION SNAPSHOT '$snapshot';

@@ -22,8 +22,7 @@ $subscriber->both(
 	CREATE TABLE toast (id text PRIMARY KEY, value int);
 	ALTER TABLE toast ALTER id SET STORAGE EXTERNAL;
 	CREATE TABLE opaque (id int[] PRIMARY KEY, value int);
-	CREATE TABLE triggered (id int PRIMARY KEY);
-	CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false)});
+	CREATE TABLE triggered (id int PRIMARY KEY)});
 $publisher->query(
 	q{CREATE TABLE words (id text PRIMARY KEY);
 	CREATE TABLE narrower (id int, part int, value int, PRIMARY KEY (id, part));
@@ -31,7 +30,8 @@ $publisher->query(
 	CREATE TABLE tree (id text PRIMARY KEY);
 	CREATE TABLE leaf (id bigint PRIMARY KEY)});
 $subscriber->query(
-	q{CREATE TABLE words (id text COLLATE caseless PRIMARY KEY);
+	q{CREATE COLLATION caseless (provider = icu, locale = 'und-u-ks-level2', deterministic = false);
+	CREATE TABLE words (id text COLLATE caseless PRIMARY KEY);
 	CREATE DOMAIN checked AS int CHECK (VALUE > -1);
 	CREATE TABLE narrower (id checked PRIMARY KEY, part int, value int);
 	CREATE TABLE stamped (id int PRIMARY KEY, at timestamptz DEFAULT now());

@@ -41,6 +41,7 @@ around('a plain backlog', '');
 cmp_ok($subscriber->applied('batches'), '<', 100, 'is merged');
 around('a prepared transaction', 'BEGIN;' . small_transactions(1) . "PREPARE TRANSACTION 'p';" . small_transactions() . "COMMIT PREPARED 'p';", 'serial_streamed');
 around('one that is rolled back', 'BEGIN;' . small_transactions(1) . "PREPARE TRANSACTION 'p';" . small_transactions() . "ROLLBACK PREPARED 'p';");
+$subscriber->backlog(sub { $subscriber->query('ALTER SUBSCRIPTION subscriber SET (two_phase = off)') });
 
 my $swap = 'ALTER TABLE t RENAME a TO c; ALTER TABLE t RENAME b TO a; ALTER TABLE t RENAME c TO b;';
 for my $streaming (qw(parallel on off))

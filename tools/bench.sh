@@ -13,6 +13,9 @@ bench) "$ROOT/tools/packages.sh" build bench ;;
 *) die "usage: $0 demo|bench" ;;
 esac
 "$ROOT/tools/build.sh" release
+if [[ $mode == bench && overhead == "${ONLY:+${ONLY%%/*}}"* ]]; then
+	"$ROOT/tools/server.sh" stock
+fi
 open_sandbox release
 
 results=$BUILD_DIR/bench

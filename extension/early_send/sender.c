@@ -245,7 +245,8 @@ physical_limit(XLogRecPtr sent, XLogRecPtr flushed, bool current, bool stopping)
 
 	if (standby_protocol >= EARLY_SEND_PROTOCOL)
 		send_hello(offers_early);
-	set_early(offers_early && standby_takes_early && !stopping && MyWalSnd->state == WALSNDSTATE_STREAMING);
+	set_early(offers_early && standby_takes_early && !stopping &&
+			  (sent >= flushed || MyWalSnd->state == WALSNDSTATE_STREAMING));
 	if (self->early)
 		limit = early_limit(flushed);
 	else if (!early_send)

@@ -2,7 +2,7 @@
  * disk_control.c
  *		Sets up a modelled disk, injects its faults and cuts its power.
  *
- * disk_control STATE init POWER_CUTS SYNC_MICROSECONDS BYTES_PER_SECOND
+ * disk_control STATE init POWER_CUTS SYNC_MICROSECONDS BYTES_PER_SECOND READ_MICROSECONDS
  * disk_control STATE fault PATTERN write|sync ACTION SKIP COUNT
  * disk_control STATE fired | clear | off
  * disk_control STATE revert SEED LOSS_PERCENT		once the server is dead
@@ -208,11 +208,12 @@ main(int argc, char **argv)
 	control = mmap(NULL, sizeof(Control), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 	require(control != MAP_FAILED, "control");
 
-	if (strcmp(command, "init") == 0 && argc == 6)
+	if (strcmp(command, "init") == 0 && argc == 7)
 	{
 		control->power_cuts = number(argv[3]) != 0;
 		control->sync_nanoseconds = number(argv[4]) * 1000;
 		control->bytes_per_second = number(argv[5]);
+		control->read_nanoseconds = number(argv[6]) * 1000;
 	}
 	else if (strcmp(command, "fault") == 0 && argc == 8)
 		add_fault(control, argv + 3);

@@ -360,6 +360,27 @@ close(int fd)
 	return REAL(close) (fd);
 }
 
+static void
+delay_read(int fd)
+{
+	if (modelled(fd) && control->read_nanoseconds > 0 && fnmatch("base/*", files[fd].path, 0) == 0)
+		sleep_until(now() + control->read_nanoseconds);
+}
+
+ssize_t
+pread(int fd, void *data, size_t length, off_t offset)
+{
+	delay_read(fd);
+	return REAL(pread) (fd, data, length, offset);
+}
+
+ssize_t
+preadv(int fd, const struct iovec *vector, int count, off_t offset)
+{
+	delay_read(fd);
+	return REAL(preadv) (fd, vector, count, offset);
+}
+
 ssize_t
 pwritev(int fd, const struct iovec *vector, int count, off_t offset)
 {

@@ -58,6 +58,7 @@ typedef struct Control
 {
 	bool		power_cuts;
 	uint64_t	sync_nanoseconds;
+	uint64_t	read_nanoseconds;	/* for each read of a relation */
 	uint64_t	bytes_per_second;	/* 0 for no limit */
 	atomic_ullong queue_empty_at;
 	atomic_bool power_off;

@@ -99,7 +99,7 @@ sub _measure ($workload, $demo)
 
 	print $terminal "==> $workload->{feature}: $workload->{title} ";
 	$workload->{setup}->($run) if $workload->{setup};
-	for (1 .. ($demo ? 1 : $ENV{BENCH_ROUNDS} || 3))
+	for (1 .. ($demo ? 1 : $workload->{rounds} || $ENV{BENCH_ROUNDS} || 3))
 	{
 		for my $variant (@variants)
 		{

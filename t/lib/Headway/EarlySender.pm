@@ -17,6 +17,7 @@ sub launch
 	$self->init(allows_streaming => 'logical', extra => ['--wal-segsize=1'], %{ delete $settings{init} // {} });
 	$self->configure(
 		'pg_headway.early_send' => 'on',
+		wal_keep_size => '256MB',
 		autovacuum => 'off',
 		checkpoint_timeout => '1h',
 		%settings);

@@ -31,7 +31,7 @@ use PostgreSQL::Test::Utils;
 
 =item Headway::Node->new($name, %options)
 
-C<< disk => { power_cuts => 1, sync_ms => 2, megabytes_per_second => 125 } >>
+C<< disk => { power_cuts => 1, sync_ms => 2, read_ms => 0.2, megabytes_per_second => 125 } >>
 runs the server on the disk model; any of the keys will do, or none, for faults
 alone. C<< stock => 1 >> uses the server without the patch. A node that is stock,
 has an C<install_path> or has C<< preload => 0 >> does not load pg_headway.
@@ -259,7 +259,9 @@ sub refusal
 {
 	my ($self) = @_;
 	my $started;
-	my $log = $self->log_of(sub { $started = $self->start(fail_ok => 1) });
+
+	# pg_ctl takes a standby that exits for one that has reached its target.
+	my $log = $self->log_of(sub { $started = eval { $self->start(fail_ok => 1) } });
 	return $started ? '' : $log;
 }
 
@@ -346,11 +348,21 @@ sub page_problems
 	my $checksums = $self->query('SHOW data_checksums') eq 'on';
 	my $problems = $self->_complaint('pg_amcheck', '--heapallindexed',
 		$standby ? () : '--install-missing', 'postgres');
+	my %in_use = map { $_ => 1 } split /\n/, $self->query('SELECT pg_relation_filenode(oid) FROM pg_class');
 	$self->stop('fast', fail_ok => 1) or return "$problems no clean stop";
-	$problems .= $self->_complaint('pg_checksums', '--check', $self->data_dir)
-	  if $checksums;
+	$problems .= $self->_checksum_problems(\%in_use) if $checksums;
 	$self->start if $options{restart} // 1;
 	return $problems;
+}
+
+# As on stock, a crash leaves behind the files of unfinished transactions, which
+# belong to no relation and may be torn.
+sub _checksum_problems
+{
+	my ($self, $in_use) = @_;
+	my $complaint = $self->_complaint('pg_checksums', '--check', $self->data_dir);
+	return $complaint unless $complaint =~ /^Checksum operation completed/m;
+	return join "\n", grep { !m{/base/5/(\d+)} || $in_use->{$1} } $complaint =~ /error: (.*)/g;
 }
 
 sub _complaint
@@ -360,7 +372,7 @@ sub _complaint
 	my $output;
 	return IPC::Run::run(\@command, '>&' => \$output)
 	  ? ''
-	  : "$command[0] failed: " . substr($output, 0, 2000);
+	  : "$command[0] failed: $output";
 }
 
 =back
@@ -385,7 +397,8 @@ sub set_disk
 		'init',
 		$disk{power_cuts} ? 1 : 0,
 		int(($disk{sync_ms} // 0) * 1000),
-		int(($disk{megabytes_per_second} // 0) * 1e6));
+		int(($disk{megabytes_per_second} // 0) * 1e6),
+		int(($disk{read_ms} // 0) * 1000));
 	return;
 }
 

@@ -89,6 +89,7 @@ sub backlog
 	my ($self, $sql) = @_;
 	$self->query('ALTER SUBSCRIPTION ' . $self->name . ' DISABLE');
 	$self->wait_until("SELECT pid IS NULL FROM pg_stat_subscription WHERE subname = '" . $self->name . "'");
+	$self->{_publisher}->wait_until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '" . $self->name . "'");
 	ref $sql ? $sql->() : $self->{_publisher}->query($sql);
 	$self->query('ALTER SUBSCRIPTION ' . $self->name . ' ENABLE');
 	return;

@@ -46,6 +46,7 @@ sub _disk_name ($disk)
 	return 'real disk' unless ref $disk;
 	my @limits = (
 		$disk->{sync_ms} ? "$disk->{sync_ms} ms syncs" : (),
+		$disk->{read_ms} ? "$disk->{read_ms} ms reads" : (),
 		$disk->{megabytes_per_second}
 		? "$disk->{megabytes_per_second} MB/s"
 		: ());

@@ -22,6 +22,11 @@ sub is_demo ($self)
 	return $self->{_demo};
 }
 
+sub disk ($self)
+{
+	return $self->{_workload}{disk};
+}
+
 sub seconds ($self)
 {
 	return $ENV{BENCH_SECONDS} || $self->{_workload}{seconds} || 5;

@@ -1,0 +1,282 @@
+# Double writes ("on") beside full-page images ("off"), compressed images and no protection.
+use v5.36;
+use warnings FATAL => 'all';
+
+use Headway::Bench;
+use IPC::Run;
+use PostgreSQL::Test::Utils ();
+use Time::HiRes qw(time);
+
+my $narrow_disk = { sync_ms => 1, megabytes_per_second => 125 };
+my %modes = (off => 'full_pages', lz4 => 'full_pages', on => 'double_writes', unprotected => 'off');
+my @all_modes = qw(off lz4 on unprotected);
+
+sub at_full_speed ($run, $node, $code)
+{
+	$node->set_disk() if ref $run->disk;
+	$code->();
+	$node->set_disk($run->disk->%*) if ref $run->disk;
+	return;
+}
+
+sub protected_node ($run, %settings)
+{
+	my $node = $run->{node} = $run->node('primary');
+	$node->init(allows_streaming => 1);
+	$node->configure(shared_buffers => '1GB', checkpoint_timeout => '1h', autovacuum => 'off', min_wal_size => '32MB', %settings);
+	$node->start;
+	$node->create_extension;
+	return $node;
+}
+
+sub protect ($run, $variant, $node = $run->{node})
+{
+	at_full_speed(
+		$run, $node,
+		sub {
+			$node->set(
+				'pg_headway.torn_page_protection' => $modes{$variant},
+				wal_compression => $variant eq 'lz4' ? 'lz4' : 'off');
+			$node->wait_until('SHOW full_page_writes', $modes{$variant} eq 'full_pages' ? 'on' : 'off');
+			$node->query('CHECKPOINT; SELECT headway.reset_stats()');
+		});
+	return;
+}
+
+# Adds the WAL of each transaction, and proves which mode ran.
+sub with_wal ($run, $variant, $work)
+{
+	my $node = $run->{node};
+	protect($run, $variant);
+	my $start = $node->lsn('insert');
+	my $result = $work->();
+	my $wal = $node->query("SELECT pg_current_wal_insert_lsn() - '$start'");
+	at_full_speed($run, $node, sub { $node->query('CHECKPOINT') }) unless $node->counter('double_writes', 'pages_written');
+	expect_equal('double writes ran', $node->counter('double_writes', 'pages_written') > 0, $variant eq 'on');
+	return { %$result, 'MB of WAL' => $wal / 1e6, 'kB of WAL each' => $wal / 1000 / ($result->{transactions} // 1) };
+}
+
+sub load_pgbench ($run, $node, $scale)
+{
+	at_full_speed(
+		$run, $node,
+		sub {
+			pgbench($node, qw(--initialize --init-steps=dtGvp), "--scale=$scale");
+			$node->query("CREATE EXTENSION pg_prewarm; SELECT pg_prewarm('pgbench_accounts'), pg_prewarm('pgbench_accounts_pkey')");
+		});
+	return;
+}
+
+sub tpcb ($run)
+{
+	return pgbench($run->{node}, qw(--no-vacuum --protocol=prepared --client=32), '--time=' . $run->seconds);
+}
+
+sub balances_agree ($run)
+{
+	my @sums = split /\n/, $run->{node}->query(
+		'SELECT sum(abalance) FROM pgbench_accounts; SELECT sum(bbalance) FROM pgbench_branches; SELECT sum(delta) FROM pgbench_history');
+	expect_equal('the balances', "@sums[0, 1]", "@sums[2, 2]");
+	return;
+}
+
+sub with_wal_chart ($run, $variant)
+{
+	my $samples;
+	my $sampler = IPC::Run::start(
+		[
+			qw(psql -XAt -d), $run->{node}->connstr('postgres'), '-c',
+			"SELECT pg_current_wal_insert_lsn() - '0/0' FROM generate_series(0, @{[ $run->seconds ]}) i, pg_sleep(least(i, 1))"
+		],
+		'>' => \$samples);
+	my $result = tpcb($run);
+	$sampler->finish;
+	my @positions = split /\n/, $samples;
+	$run->{rates}{$variant} = [ map { [ $_, ($positions[$_] - $positions[ $_ - 1 ]) / 1e6 ] } 1 .. $#positions ];
+	$run->chart('wal_rate', x => 'seconds since the checkpoint', y => 'WAL, MB/s', series => $run->{rates});
+	return $result;
+}
+
+sub pgbench_workload ($name, $title, $targets, %options)
+{
+	return workload(
+		name => $name,
+		title => $title,
+		disk => $options{disk} // $narrow_disk,
+		seconds => $options{seconds},
+		demo => $options{demo},
+		metrics => [ 'TPS', 'kB of WAL each' ],
+		variants => \@all_modes,
+		targets => $targets,
+		setup => sub ($run) { load_pgbench($run, protected_node($run, $options{settings}->%*), $run->is_demo ? 30 : 100) },
+		measure => sub ($run, $variant) {
+			with_wal($run, $variant, sub { $options{chart} ? with_wal_chart($run, $variant) : tpcb($run) });
+		},
+		check => \&balances_agree);
+}
+
+my $near_unprotected = { variant => 'on', over => 'unprotected', at_least => 0.9 };
+my $near_stock = { variant => 'on', over => 'off', at_least => 0.9 };
+
+pgbench_workload(
+	'checkpoints',
+	'pgbench, 32 clients, frequent checkpoints (max_wal_size 64 MB)',
+	[
+		$near_unprotected,
+		{ variant => 'on', over => 'lz4', at_least => 1 },
+		{ variant => 'on', over => 'unprotected', metric => 'kB of WAL each', at_most => 1.05 }
+	],
+	settings => { max_wal_size => '64MB' },
+	seconds => 15,
+	demo => 1);
+pgbench_workload(
+	'evictions', 'pgbench, 32 clients, 128 MB of buffers', [$near_unprotected],
+	settings => { shared_buffers => '128MB', max_wal_size => '1GB' },
+	seconds => 5);
+pgbench_workload(
+	'rare_checkpoints', 'pgbench, 32 clients, rare checkpoints (max_wal_size 10 GB)',
+	[ { variant => 'on', over => 'off', at_least => 0.97 } ],
+	settings => { max_wal_size => '10GB' },
+	seconds => 6,
+	chart => 1);
+pgbench_workload(
+	'real_disk', 'pgbench, 32 clients, 128 MB of buffers, max_wal_size 64 MB', [$near_stock],
+	settings => { shared_buffers => '128MB', max_wal_size => '64MB' },
+	seconds => 4,
+	disk => 'real');
+
+sub sysbench ($run, @arguments)
+{
+	my $node = $run->{node};
+	IPC::Run::run(
+		[
+			qw(sysbench --db-driver=pgsql --pgsql-db=postgres --tables=4 --table-size=250000 --rand-type=uniform),
+			'--pgsql-host=' . $node->host, '--pgsql-port=' . $node->port, '--pgsql-user=' . getpwuid($<), @arguments
+		],
+		'>&' => \my $output) or die "sysbench failed: $!";
+	my ($transactions, $rate) = $output =~ /transactions: +(\d+) +\(([\d.]+)/;
+	return { TPS => $rate, transactions => $transactions };
+}
+
+for my $test (qw(oltp_write_only oltp_read_write))
+{
+	workload(
+		name => $test,
+		title => "sysbench $test, 16 threads, 128 MB of buffers",
+		disk => $narrow_disk,
+		seconds => 4,
+		metrics => [ 'TPS', 'kB of WAL each' ],
+		variants => \@all_modes,
+		targets => [$near_stock],
+		setup => sub ($run) {
+			my $node = protected_node($run, shared_buffers => '128MB', max_wal_size => '1GB');
+			at_full_speed($run, $node, sub { sysbench($run, '--threads=2', $test, 'prepare') });
+		},
+		measure => sub ($run, $variant) {
+			with_wal($run, $variant, sub { sysbench($run, '--threads=16', '--time=' . $run->seconds, $test, 'run') });
+		});
+}
+
+sub seconds_of ($code)
+{
+	my $start = time;
+	$code->();
+	return { seconds => time - $start };
+}
+
+my $fill = 'SELECT i, md5(i::text) || md5((-i)::text), 0 FROM generate_series(1, 1000000) i';
+
+sub bulk_workload ($name, $title, $prepare, $statement)
+{
+	return workload(
+		name => $name,
+		title => "$title, and a checkpoint",
+		disk => $narrow_disk,
+		lower_is_better => 1,
+		metrics => [ 'seconds', 'MB of WAL' ],
+		variants => \@all_modes,
+		targets => [$near_stock],
+		setup => sub ($run) {
+			$run->{file} = PostgreSQL::Test::Utils::tempdir() . '/rows';
+			protected_node($run, shared_buffers => '128MB', max_wal_size => '1GB')
+			  ->query("CREATE TABLE t (id int, filler text, value int); COPY ($fill) TO '$run->{file}'");
+		},
+		measure => sub ($run, $variant) {
+			my ($node, $copy) = ($run->{node}, "COPY t FROM '$run->{file}'");
+			at_full_speed($run, $node, sub { $node->query($prepare =~ s/LOAD/$copy/r) });
+			with_wal($run, $variant, sub { seconds_of(sub { $node->query("$statement; CHECKPOINT" =~ s/LOAD/$copy/r) }) });
+		});
+}
+
+bulk_workload('copy', 'COPY of a million rows', 'TRUNCATE t', 'LOAD');
+bulk_workload('vacuum', 'VACUUM of a million rows, a tenth of them dead', 'TRUNCATE t; LOAD; DELETE FROM t WHERE id % 10 = 0', 'VACUUM t');
+
+workload(
+	name => 'replay',
+	title => "a standby replays 10,000 pgbench transactions, 32 MB of buffers, and a restartpoint",
+	disk => $narrow_disk,
+	lower_is_better => 1,
+	metrics => [ 'seconds', 'MB of WAL' ],
+	variants => \@all_modes,
+	targets => [$near_stock],
+	setup => sub ($run) {
+		my $primary = protected_node($run, shared_buffers => '256MB', max_wal_size => '1GB', wal_keep_size => '1GB');
+		load_pgbench($run, $primary, 10);
+		$primary->backup('backup');
+		my $standby = $run->{standby} = $run->node('standby');
+		$standby->init_from_backup($primary, 'backup', has_streaming => 1);
+		$standby->configure(shared_buffers => '32MB');
+		$standby->start;
+	},
+	measure => sub ($run, $variant) {
+		my ($primary, $standby) = $run->@{qw(node standby)};
+		protect($run, $variant, $_) for $standby, $primary;
+		$primary->wait_for_catchup($standby);
+		$standby->query('CHECKPOINT; SELECT pg_wal_replay_pause()');
+		my $start = $primary->lsn('insert');
+		at_full_speed($run, $primary, sub {
+			pgbench($primary, qw(--no-vacuum --protocol=prepared --client=2 --transactions=5000));
+			$primary->query('CHECKPOINT');
+		});
+		my $end = $primary->lsn('flush');
+		$standby->wait_until("SELECT pg_last_wal_receive_lsn() >= '$end'");
+		my $result = seconds_of(
+			sub {
+				$standby->query(
+					"SELECT pg_wal_replay_resume();
+					DO \$\$ BEGIN WHILE pg_last_wal_replay_lsn() < '$end' LOOP PERFORM pg_sleep(0.002); END LOOP; END \$\$; CHECKPOINT");
+			});
+		expect_equal('double writes ran', $standby->counter('double_writes', 'pages_written') > 0, 1) if $variant eq 'on';
+		return { %$result, 'MB of WAL' => $primary->query("SELECT pg_lsn '$end' - '$start'") / 1e6 };
+	});
+
+workload(
+	name => 'repair',
+	title => 'repair from a full log of 128 MB',
+	disk => $narrow_disk,
+	lower_is_better => 1,
+	metrics => [ 'seconds', 'pages', 'MB of log' ],
+	variants => ['on'],
+	setup => sub ($run) {
+		my $node = protected_node($run, shared_buffers => '16MB', max_wal_size => '4GB');
+		at_full_speed($run, $node, sub { $node->query("CREATE TABLE t (id, filler, value) AS $fill") });
+	},
+	measure => sub ($run, $variant) {
+		my $node = $run->{node};
+		protect($run, $variant);
+
+		# No trim can end, so the log fills.
+		$node->set_disk();
+		$node->inject_fault(path => 'base/*', on => 'sync', action => 'stall');
+		my $update = $node->in_background('UPDATE t SET value = 1; UPDATE t SET value = 2');
+		$node->wait_until('SELECT log_bytes_used > 125 * 2^20 FROM headway.double_writes');
+		$node->kill_all;
+		$node->clear_faults;
+		$update->finish;
+		$node->set_disk($run->disk->%*);
+		my ($pages, $kilobytes, $milliseconds) =
+		  $node->log_of(sub { $node->start }) =~ /restored (\d+) pages from (\d+) kB .* in (\d+) ms/;
+		return { seconds => $milliseconds / 1000, pages => $pages, 'MB of log' => $kilobytes / 1024 };
+	});
+
+1;

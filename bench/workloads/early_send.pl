@@ -1,0 +1,97 @@
+# Early send: commits that wait for a synchronous standby.
+use v5.36;
+use warnings FATAL => 'all';
+
+use Headway::Bench;
+use Headway::Relay;
+use PostgreSQL::Test::Utils ();
+
+sub early_setup ($run, %options)
+{
+	my $primary = $run->{primary} = $run->node('primary');
+	$primary->init(allows_streaming => 1);
+	$primary->configure(shared_buffers => '512MB', max_wal_size => '4GB', wal_keep_size => '1GB', autovacuum => 'off');
+	$primary->start;
+	$primary->create_extension;
+	$primary->query('CREATE TABLE t (client int, filler text); ALTER TABLE t ALTER filler SET STORAGE PLAIN');
+	$primary->backup('backup');
+
+	$run->{relay} = Headway::Relay->new($primary, delay_ms => $options{delay_ms}) if $options{delay_ms};
+	for my $name (map { "standby$_" } 1 .. $options{standbys} // 1)
+	{
+		my $standby = $run->node($name);
+		$standby->init_from_backup($primary, 'backup', has_streaming => 1);
+		$standby->configure(shared_buffers => '128MB');
+		$standby->configure(primary_conninfo => $run->{relay}->connstr . " application_name=$name") if $run->{relay};
+		$standby->start;
+		push $run->{standbys}->@*, $standby;
+	}
+	$primary->set(synchronous_standby_names => 'standby1') unless $options{standbys};
+
+	$run->{script} = PostgreSQL::Test::Utils::tempdir() . '/insert.sql';
+	PostgreSQL::Test::Utils::append_to_file($run->{script},
+		$options{kilobytes}
+		? "INSERT INTO t SELECT :client_id, repeat('x', 3950) FROM generate_series(1, $options{kilobytes} / 4);"
+		: "INSERT INTO t VALUES (:client_id, 'x');");
+	return;
+}
+
+sub early_measure ($run, $variant, %options)
+{
+	my ($primary, @standbys) = ($run->{primary}, $run->{standbys}->@*);
+	my $on = $variant eq 'on';
+	$_->set('pg_headway.early_send' => $on ? 'on' : 'off') for $primary, @standbys;
+	$primary->query('TRUNCATE t; CHECKPOINT; SELECT headway.reset_stats()');
+	$primary->wait_for_catchup($_) for @standbys;
+	$primary->wait_until('SELECT count(*) FROM headway.wal_senders WHERE sends_early', $on ? scalar @standbys : 0);
+
+	local $ENV{PGOPTIONS} = '-c synchronous_commit=' . ($variant eq 'limit' ? 'local' : $options{level} // 'on');
+	my $result = pgbench($primary, qw(--no-vacuum --protocol=prepared --log),
+		"--file=$run->{script}", "--client=$options{clients}", '--time=' . $run->seconds);
+
+	my ($early, $buffers, $files) = map { $primary->counter('wal_senders', "${_}_bytes") } qw(early buffer_read file_read);
+	expect_equal('early send ran', $early > 0, $on);
+	return { %$result, '% read from files' => 100 * $files / ($buffers + $files) };
+}
+
+sub early_check ($run)
+{
+	my $primary = $run->{primary};
+	for my $standby ($run->{standbys}->@*)
+	{
+		$primary->wait_for_catchup($standby);
+		expect_equal($standby->name, $standby->contents('t'), $primary->contents('t'));
+	}
+	return;
+}
+
+sub early_workload ($name, $title, $target, %options)
+{
+	return workload(
+		name => $name,
+		title => $title,
+		disk => $options{disk} // { sync_ms => 2 },
+		seconds => $options{seconds} // 4,
+		demo => $options{demo},
+		metrics => [ 'TPS', 'median ms', 'p99 ms', '% read from files' ],
+		variants => [ qw(off on), $options{standbys} ? () : 'limit' ],
+		targets => [ { variant => 'on', over => 'off', at_least => $target } ],
+		setup => sub ($run) { early_setup($run, %options) },
+		measure => sub ($run, $variant) { early_measure($run, $variant, %options) },
+		check => \&early_check);
+}
+
+early_workload('insert_1', 'one-row inserts, synchronous standby, 1 client', 1.8, clients => 1, demo => 1);
+early_workload("insert_$_", "one-row inserts, synchronous standby, $_ clients", 1.3, clients => $_) for 8, 32;
+early_workload(
+	'large', '36 kB transactions, 32 clients, remote_write, 1 ms of network each way', 1.15,
+	clients => 32,
+	kilobytes => 36,
+	level => 'remote_write',
+	delay_ms => 1,
+	seconds => 3);
+early_workload("local_$_", "one-row inserts, synchronous standby on the same disk, $_ client(s)", 1, clients => $_, disk => 'real')
+  for 1, 8;
+early_workload('standbys_8', 'one-row inserts, 8 asynchronous standbys, 8 clients', 1, clients => 8, standbys => 8);
+
+1;
