@@ -95,8 +95,9 @@ for my $seed (1 .. 2)
 	# Its first part is synced with the segment that it fills.
 	$primary->query('TRUNCATE t');
 	$primary->start_segment($standby);
-	$primary->inject_fault(path => 'pg_wal/' . $primary->query("SELECT pg_walfile_name(pg_current_wal_lsn() + 1048576)"),
-		on => 'sync', action => 'stall');
+	my $next = 'pg_wal/' . $primary->query('SELECT pg_walfile_name(pg_current_wal_lsn() + 1048576)');
+	my $syncs_to_create = -e $primary->data_dir . "/$next" ? 0 : 1;
+	$primary->inject_fault(path => $next, on => 'sync', action => 'stall', skip => $syncs_to_create);
 	my $client = $primary->in_background(
 		"SELECT pg_logical_emit_message(true, '', repeat('x', 1700000)); INSERT INTO t VALUES ('lost')");
 	$primary->wait_for_fault;

@@ -14,7 +14,7 @@ sub verdict
 	my @switches = @_;
 	my $directory = PostgreSQL::Test::Utils::tempdir();
 	my $output;
-	for my $command ([ 'spin', @switches, '-a', $model ], [qw(gcc -O1 -w -DSAFETY -o pan pan.c)], [qw(env ./pan -m1000000)])
+	for my $command ([ 'spin', @switches, '-a', $model ], [qw(gcc -O1 -w -DSAFETY -o pan pan.c)], [qw(timeout 300 ./pan -m1000000)])
 	{
 		IPC::Run::run($command, '>&' => \$output, init => sub { chdir $directory or die $! })
 		  or die "@$command failed: $output";

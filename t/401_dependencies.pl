@@ -19,7 +19,7 @@ $subscriber->both(
 	CREATE TABLE keyless (id int, value int);
 	ALTER TABLE keyless REPLICA IDENTITY FULL;
 	CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES keyed);
-	CREATE TABLE toast (id text PRIMARY KEY, value int);
+	CREATE TABLE toast (id text COLLATE "POSIX" PRIMARY KEY, value int);
 	ALTER TABLE toast ALTER id SET STORAGE EXTERNAL;
 	CREATE TABLE opaque (id int[] PRIMARY KEY, value int);
 	CREATE TABLE triggered (id int PRIMARY KEY)});

@@ -173,7 +173,6 @@ typedef struct KeyColumn
 	NameData	name;
 	Oid			type;			/* a built-in base type */
 	int32		typmod;
-	Oid			collation;
 } KeyColumn;
 
 typedef struct KeyFunctions

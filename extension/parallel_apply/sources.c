@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_collation.h"
 #include "headway.h"
 
 #include "access/table.h"
@@ -256,8 +257,10 @@ hash_column(TableTree *tree, int index, char status, StringInfo bytes, uint64 *h
 		read = InputFunctionCallSafe(&functions->input, bytes->data, functions->io_parameter, column->typmod, (Node *) &errors, &value);
 	else
 		read = status == LOGICALREP_COLUMN_BINARY && receive_softly(functions, bytes, column->typmod, &value);
+
+	/* All deterministic collations agree on equality, and this one needs no catalog. */
 	if (read)
-		*hash = DatumGetUInt64(FunctionCall2Coll(&functions->hash, column->collation, value, UInt64GetDatum(*hash))) ^ *hash;
+		*hash ^= DatumGetUInt64(FunctionCall2Coll(&functions->hash, DEFAULT_COLLATION_OID, value, UInt64GetDatum(*hash)));
 	return read;
 }
 

@@ -22,7 +22,6 @@
 #include "utils/inval.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
-#include "utils/pg_locale.h"
 #include "utils/rel.h"
 #include "utils/syscache.h"
 #include "utils/timestamp.h"
@@ -79,12 +78,12 @@ read_key(Relation leaf, HeapTuple index, TreeTraits *traits)
 		Oid			type = getBaseTypeAndTypmod(attribute->atttypid, &typmod);
 		KeyColumn  *column = &traits->key[traits->key_count];
 
-		if (attribute->attgenerated || !is_plain_type(type) || classes->values[i] != GetDefaultOpClass(type, BTREE_AM_OID))
+		if (attribute->attgenerated || !is_plain_type(type) || classes->values[i] != GetDefaultOpClass(type, BTREE_AM_OID) ||
+			(OidIsValid(collations->values[i]) && !get_collation_isdeterministic(collations->values[i])))
 			continue;
 		namestrcpy(&column->name, NameStr(attribute->attname));
 		column->type = type;
 		column->typmod = typmod;
-		column->collation = collations->values[i];
 		traits->key_count++;
 	}
 }
@@ -171,10 +170,6 @@ look_up_functions(TableTree *tree)
 		fmgr_info_cxt(function, &functions->receive, tree->memory);
 		function = lookup_type_cache(column->type, TYPECACHE_HASH_EXTENDED_PROC)->hash_extended_proc;
 		fmgr_info_cxt(function, &functions->hash, tree->memory);
-
-		/* Only the first use of a collation reads the catalog. */
-		if (OidIsValid(column->collation))
-			pg_newlocale_from_collation(column->collation);
 	}
 }
 

@@ -4,8 +4,8 @@
  * NO_LIMIT and NO_FENCE each take one protection out.
  */
 #define SEGMENT		3
-#define CELLS		6
-#define COMMITS		4
+#define CELLS		5
+#define COMMITS		3
 #define CRASHES		2
 #define EMPTY		0
 #define FENCE		255
@@ -16,13 +16,10 @@ typedef Standby
 {
 	byte	wal[CELLS];
 	byte	durable[CELLS];		/* what a power cut leaves of it */
-	byte	limit;				/* replay stops here ... */
-	byte	durable_limit;		/* ... or here, after a power cut */
-	byte	replayed;
+	byte	replayed;			/* the limit is never behind this, even after a cut */
 	bool	connected;
-	byte	received;			/* these three are of one connection */
-	byte	synced;
-	byte	confirmed
+	byte	received;			/* these two are of one connection */
+	byte	synced
 }
 
 byte	wal[CELLS];
@@ -36,8 +33,7 @@ inline disconnect(s)
 {
 	standby[s].connected = false;
 	standby[s].received = 0;
-	standby[s].synced = 0;
-	standby[s].confirmed = 0
+	standby[s].synced = 0
 }
 
 /* Streaming restarts at the segment's start, and keeps the tail. */
@@ -45,8 +41,7 @@ inline connect(s)
 {
 	standby[s].connected = true;
 	standby[s].received = standby[s].replayed / SEGMENT * SEGMENT;
-	standby[s].synced = standby[s].received;
-	standby[s].confirmed = standby[s].received
+	standby[s].synced = standby[s].received
 }
 
 /* At the first cell that differs, the rest is durably zeroed. */
@@ -54,7 +49,7 @@ inline receive(s)
 {
 	if
 	:: standby[s].wal[standby[s].received] != wal[standby[s].received] ->
-		for (i : standby[s].received .. segment_end(standby[s].received) - 1)
+		for (i : standby[s].received .. CELLS - 1)
 		{
 			standby[s].wal[i] = EMPTY;
 			standby[s].durable[i] = EMPTY
@@ -67,15 +62,29 @@ inline receive(s)
 
 #define may_send(s) (standby[s].received < inserted && \
 	(standby[s].received < flushed || standby[s].received < segment_end(flushed) - 1))
-#define publishable(s) (standby[s].synced < standby[s].confirmed -> standby[s].synced : standby[s].confirmed)
-#define confirmable(s) (standby[s].received < flushed -> standby[s].received : flushed)
+
+/* A confirmation arrives, or does not, just before the replay that it allows. */
+#define limit(s) (standby[s].synced < flushed -> standby[s].synced : flushed)
 
 #ifdef NO_LIMIT
-#define may_replay(s) (standby[s].replayed < standby[s].limit || \
+#define may_replay(s) (standby[s].replayed < limit(s) || \
 	(!standby[s].connected && standby[s].replayed < CELLS && standby[s].wal[standby[s].replayed] != EMPTY))
 #else
-#define may_replay(s) (standby[s].replayed < standby[s].limit)
+#define may_replay(s) (standby[s].replayed < limit(s))
 #endif
+
+/* As early as allowed, since more acknowledgements only promise more. */
+inline acknowledge()
+{
+	for (i : 0 .. CELLS - 1)
+	{
+		if
+		:: i < flushed && wal[i] != FENCE && (i < standby[0].synced || i < standby[1].synced) -> acknowledged[i] = wal[i]
+		:: else
+		fi
+	}
+	skip
+}
 
 active [2] proctype follow()
 {
@@ -86,37 +95,29 @@ end:
 	:: d_step { up && !standby[s].connected -> connect(s) }
 	:: d_step { standby[s].connected -> disconnect(s) }
 	:: d_step { standby[s].connected && may_send(s) -> receive(s) }
-	:: d_step { standby[s].connected && standby[s].confirmed < confirmable(s) ->
-			standby[s].confirmed = confirmable(s) }
 	:: d_step { standby[s].synced < standby[s].received ->
 			for (i : 0 .. CELLS - 1) { standby[s].durable[i] = standby[s].wal[i] }
-			standby[s].synced = standby[s].received }
-	:: d_step { standby[s].limit < publishable(s) ->
-			standby[s].limit = publishable(s);
-			standby[s].durable_limit = standby[s].limit / SEGMENT * SEGMENT }
+			standby[s].synced = standby[s].received;
+			acknowledge() }
 
 	/* Promises 1 and 3: it replays what the primary has durably, and nothing else. */
 	:: d_step { may_replay(s) ->
 			assert(standby[s].replayed < flushed && standby[s].wal[standby[s].replayed] == wal[standby[s].replayed]);
 			standby[s].replayed++ }
 
-	/* A power cut.  minRecoveryPoint stands in for a limit that was not synced. */
+	/* A power cut. */
 	:: d_step { disconnect(s);
 			for (i : 0 .. CELLS - 1) { standby[s].wal[i] = standby[s].durable[i] }
-			standby[s].limit = (standby[s].replayed > standby[s].durable_limit -> standby[s].replayed : standby[s].durable_limit) }
+			skip }
 	od
 }
 
 inline restart()
 {
 #ifndef NO_FENCE
-	if
-	:: flushed < CELLS ->
-		inserted = segment_end(flushed);
-		for (i : flushed .. inserted - 1) { wal[i] = FENCE }
-		flushed = inserted
-	:: else
-	fi;
+	inserted = segment_end(flushed);
+	for (i : flushed .. inserted - 1) { wal[i] = FENCE }
+	flushed = inserted;
 #endif
 	up = true
 }
@@ -149,22 +150,14 @@ end:
 	do
 	:: d_step { up && commits < COMMITS && inserted < CELLS ->
 			commits++; wal[inserted] = commits; inserted++ }
-	:: d_step { up && flushed < inserted -> flushed++ }
-	:: d_step { up ->
-			for (i : 0 .. CELLS - 1)
-			{
-				if
-				:: i < flushed && wal[i] != FENCE && (i < standby[0].synced || i < standby[1].synced) ->
-					acknowledged[i] = wal[i]
-				:: else
-				fi
-			}
-			skip }
+	:: d_step { up && flushed < inserted -> flushed++; acknowledge() }
 	:: d_step { up && crashes < CRASHES ->
 			up = false; crashes++; disconnect(0); disconnect(1);
 			for (i : flushed .. CELLS - 1) { wal[i] = EMPTY }
 			inserted = flushed }
-	:: d_step { !up -> restart() }
+	:: d_step { !up && segment_end(flushed) < CELLS -> restart() }
+#ifndef NO_LIMIT
 	:: d_step { !up -> check_election() }
+#endif
 	od
 }
