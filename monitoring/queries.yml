@@ -1,0 +1,51 @@
+# Queries for postgres_exporter.  Each column becomes the metric NAME_COLUMN.
+
+headway_feature:
+  query: SELECT feature, active::int AS active, (setting NOT IN ('off', '0', 'full_pages'))::int AS wanted FROM headway.status
+  metrics:
+    - feature: {usage: LABEL, description: The feature}
+    - active: {usage: GAUGE, description: Whether it is active}
+    - wanted: {usage: GAUGE, description: Whether its setting asks for it}
+
+headway_wal_sender:
+  query: SELECT application_name, pid, early_bytes, buffer_read_bytes, file_read_bytes, (CASE WHEN waiting_for_quorum THEN pg_current_wal_flush_lsn() - sent_lsn ELSE 0 END)::float8 AS held_bytes, (standby_protects_pages IS FALSE AND current_setting('full_page_writes') = 'off')::int AS standby_unprotected FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
+  metrics:
+    - application_name: {usage: LABEL, description: The client}
+    - pid: {usage: LABEL, description: The walsender}
+    - early_bytes: {usage: COUNTER, description: WAL sent before its flush}
+    - buffer_read_bytes: {usage: COUNTER, description: WAL read from wal_buffers}
+    - file_read_bytes: {usage: COUNTER, description: WAL read from files}
+    - held_bytes: {usage: GAUGE, description: Flushed WAL that waits for the quorum}
+    - standby_unprotected: {usage: GAUGE, description: Whether its standby has neither images nor double writes}
+
+headway_wal_receiver:
+  query: SELECT early_bytes, bytes_discarded FROM headway.wal_receiver
+  metrics:
+    - early_bytes: {usage: COUNTER, description: WAL received before its confirmation}
+    - bytes_discarded: {usage: COUNTER, description: Unconfirmed WAL that the primary lost}
+
+headway_double_writes:
+  query: SELECT pages_written, pages_restored, log_bytes, log_trims, staging_waits FROM headway.double_writes
+  metrics:
+    - pages_written: {usage: COUNTER, description: Pages written to the log}
+    - pages_restored: {usage: GAUGE, description: Pages restored at the last start}
+    - log_bytes: {usage: COUNTER, description: Bytes written to the log}
+    - log_trims: {usage: COUNTER, description: Syncs of data files that freed the log}
+    - staging_waits: {usage: COUNTER, description: Times that staging had no room}
+
+headway_decoding:
+  query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes FROM headway.decoding
+  metrics:
+    - slot_name: {usage: LABEL, description: The slot}
+    - snapshots_deferred: {usage: COUNTER, description: Snapshots not queued at a catalog commit}
+    - bytes_avoided: {usage: COUNTER, description: What they would have taken}
+    - eager_bytes: {usage: COUNTER, description: What was queued with the setting off}
+
+headway_apply:
+  query: SELECT subname, workers, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply
+  metrics:
+    - subname: {usage: LABEL, description: The subscription}
+    - workers: {usage: GAUGE, description: The size of its pool}
+    - parallel_transactions: {usage: COUNTER, description: Transactions that the pool applied}
+    - retries: {usage: COUNTER, description: Batches that a worker rolled back}
+    - serial_transactions: {usage: COUNTER, description: Transactions that the leader applied}
