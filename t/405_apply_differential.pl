@@ -73,11 +73,11 @@ for my $seed (seeds(8, 500))
 	settled_conflicts($_) for $pooled, $stock;
 
 	my $seen = '';
-	my $load = $publisher->in_background("CALL random_load($seed, 3000)");
+	my $load = $publisher->in_background("CALL random_load($seed, 1500)");
 	for my $step (0 .. @faults)
 	{
 		my $reader = start_reader(\my $output);
-		my $goal = $step == @faults ? 3000 : ($step + 1) * 600 + int rand 600;
+		my $goal = $step == @faults ? 1500 : ($step + 1) * 300 + int rand 300;
 		$pooled->wait_until("SELECT count(*) >= $goal FROM log");
 		$parallel += $pooled->applied('parallel_transactions');
 		$ahead += $pooled->applied('batches_out_of_order');

@@ -4,11 +4,13 @@
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
 
+"$ROOT/tools/packages.sh" full
+
 from_pypi=('patroni[etcd3]>=4,<5' 'barman>=3.14,<4')
-from_debian=(etcd-server prometheus prometheus-postgres-exporter)
+debian_server=$(apt-cache depends postgresql | sed -n 's/.*Depends: postgresql-\([0-9]*\)$/\1/p')
+from_debian=(etcd-server prometheus prometheus-postgres-exporter postgresql-{,client-}"$debian_server")
 outside=$BUILD_DIR/outside
 
-"$ROOT/tools/packages.sh" full
 if [ "$(cat "$outside/installed" 2>/dev/null)" = "${from_pypi[*]} ${from_debian[*]}" ]; then
 	exit
 fi
@@ -19,7 +21,8 @@ install_all() {
 		"$outside/bin/pip" install "${from_pypi[@]}" &&
 		env -C "$outside" apt-get download "${from_debian[@]}" &&
 		find "$outside" -maxdepth 1 -name '*.deb' -print0 | xargs -0 -I{} dpkg-deb --extract {} "$outside/debian" &&
-		ln -sr "$outside"/debian/usr/bin/* "$outside/bin"
+		ln -sr "$outside"/debian/usr/bin/* "$outside/bin" &&
+		ln -sr "$outside/debian/usr/lib/postgresql/$debian_server" "$outside/postgresql"
 }
 
 rm -rf "$outside"

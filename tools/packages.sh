@@ -13,7 +13,7 @@ declare -A groups=(
 	[dist]="zip"
 	[deb]="dpkg-dev libkrb5-dev libldap2-dev libpam0g-dev libxml2-dev libxslt1-dev
 		libsystemd-dev uuid-dev tzdata"
-	[full]="git zip unzip pgxnclient python3-venv python3-psycopg2"
+	[full]="git zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1"
 	[bench]="sysbench valgrind"
 )
 

@@ -242,9 +242,9 @@ workload(
 		$standby->wait_until("SELECT pg_last_wal_receive_lsn() >= '$end'");
 		my $result = seconds_of(
 			sub {
-				$standby->query(
-					"SELECT pg_wal_replay_resume();
-					DO \$\$ BEGIN WHILE pg_last_wal_replay_lsn() < '$end' LOOP PERFORM pg_sleep(0.002); END LOOP; END \$\$; CHECKPOINT");
+				$standby->query('SELECT pg_wal_replay_resume()');
+				$standby->wait_until("SELECT pg_last_wal_replay_lsn() >= '$end'");
+				$standby->query('CHECKPOINT');
 			});
 		expect_equal('double writes ran', $standby->counter('double_writes', 'pages_written') > 0, 1) if $variant eq 'on';
 		return { %$result, 'MB of WAL' => $primary->query("SELECT pg_lsn '$end' - '$start'") / 1e6 };

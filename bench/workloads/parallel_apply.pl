@@ -60,6 +60,10 @@ sub pgbench_pair ($run, %settings)
 				COMMIT;
 			END LOOP;
 		END \$\$});
+
+	# Or the first variant alone would pay for each page's image and first use.
+	$publisher->query('UPDATE pgbench_accounts SET abalance = 0 WHERE aid % 30 = 0');
+	$publisher->wait_for_catchup('subscriber');
 	$_->set_disk($run->disk->%*) for ref $run->disk ? ($publisher, $subscriber) : ();
 	return;
 }

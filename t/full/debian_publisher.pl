@@ -6,7 +6,7 @@ use Headway::Ledger;
 use Headway::Subscriber;
 use Test::More;
 
-my $publisher = Headway::Node->new('publisher', install_path => $ENV{DEBIAN_PREFIX});
+my $publisher = Headway::Node->new('publisher', install_path => "$ENV{BUILD_DIR}/outside/postgresql");
 $publisher->init(allows_streaming => 'logical');
 $publisher->start;
 note $publisher->query('SELECT version()');
