@@ -46,7 +46,8 @@ typedef struct DoubleWriteLocks
 	LWLock	   *trim;			/* the marker and the log's tail */
 	LWLock	   *log;			/* the log's head */
 	LWLock	   *home;			/* writing staged pages home */
-	LWLock	   *tearing;		/* shared to write a page, exclusive to read whole ones */
+	LWLock	   *tearing;		/* shared to write a page, exclusive to read
+								 * whole ones */
 	LWLock	   *staging;
 } DoubleWriteLocks;
 

@@ -81,7 +81,10 @@ write_segment(const uint64 *numbers, int count, int elevel)
 		{
 			if (staged_page(numbers[done + length])->tag.blockNum != first->blockNum + length)
 				break;
-			run[length] = (struct iovec) {staged_data(numbers[done + length]), BLCKSZ};
+			run[length] = (struct iovec)
+			{
+				staged_data(numbers[done + length]), BLCKSZ
+			};
 		}
 		if (!write_run(fd, first, run, length))
 		{

@@ -22,7 +22,8 @@ typedef enum LogVerdict
 {
 	LOG_INTACT,					/* but perhaps for a torn last batch */
 	LOG_HAS_GAP,				/* a whole batch follows a damaged one */
-	LOG_UNDECODABLE,			/* a whole batch has a page that cannot be unpacked */
+	LOG_UNDECODABLE,			/* a whole batch has a page that cannot be
+								 * unpacked */
 } LogVerdict;
 
 typedef struct LogScan

@@ -39,7 +39,8 @@ typedef struct Modes
 	bool		writes_wal;		/* recovery is over */
 	bool		wal_has_images;
 	XLogRecPtr	images_changed_at;
-	XLogRecPtr	pending_redo;	/* of the checkpoint that is, or was last, ending */
+	XLogRecPtr	pending_redo;	/* of the checkpoint that is, or was last,
+								 * ending */
 	Exposure	exposure;
 } Modes;
 

@@ -95,7 +95,8 @@ typedef struct Tail
 	XLogSegNo	segment;
 	XLogRecPtr	limit;			/* WAL before this is confirmed */
 	XLogRecPtr	written_end;	/* no unconfirmed byte lies beyond this */
-	XLogRecPtr	valid_end;		/* what a promotion would reach; also unguarded */
+	XLogRecPtr	valid_end;		/* what a promotion would reach; also
+								 * unguarded */
 } Tail;
 
 extern void tail_init(void);

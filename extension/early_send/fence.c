@@ -137,7 +137,10 @@ load_kept_wal(XLogRecPtr redo)
 {
 	if (state_file_read(&kept_kind, &fence->kept) == STATE_VALID && fence->kept.from <= redo && redo < fence->kept.until)
 		return;
-	fence->kept = (KeptWal) {0};
+	fence->kept = (KeptWal)
+	{
+		0
+	};
 	state_file_remove(&kept_kind, LOG);
 }
 
@@ -146,7 +149,10 @@ load_flag(const ControlFileData *control)
 {
 	StateVerdict verdict = state_file_read(&flag_kind, &fence->target);
 
-	/* A flag that cannot be read counts as armed: a needless fence is harmless. */
+	/*
+	 * A flag that cannot be read counts as armed: a needless fence is
+	 * harmless.
+	 */
 	fence->file_exists = verdict != STATE_MISSING;
 	if (!fence->file_exists)
 		return;
@@ -207,7 +213,10 @@ at_stage(ServerStage stage, const ControlFileData *control)
 			if (stage == STAGE_BEFORE_OPEN || !ArchiveRecoveryRequested)
 				would_be_overwritten |= write_fence() && control->state == DB_SHUTDOWNED;
 
-			/* A crash while pg_control says "shut down" would forget the fence. */
+			/*
+			 * A crash while pg_control says "shut down" would forget the
+			 * fence.
+			 */
 			if (stage == STAGE_BEFORE_OPEN && fence->file_exists && !would_be_overwritten)
 				remove_flag(FATAL);
 			break;

@@ -36,7 +36,10 @@ parse_hello(const char *body, size_t length, Message *message)
 const char *
 message_parse(char type, const char *body, size_t length, Message *message)
 {
-	*message = (Message) {.type = type};
+	*message = (Message)
+	{
+		.type = type
+	};
 
 	switch (type)
 	{

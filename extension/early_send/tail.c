@@ -148,7 +148,10 @@ guess_limit(StateVerdict verdict, LimitFile *file)
 			errmsg("file \"%s\" %s", state_file_path(&limit_kind, path), state_verdict_text(verdict)),
 			errdetail("The last WAL segment is replayed only as far as it was before, until it has been received again or this server is promoted."),
 			errhint("Let this standby reconnect to its primary."));
-	*file = (LimitFile) {0};
+	*file = (LimitFile)
+	{
+		0
+	};
 	if (!wal_last_segment(&file->timeline, &segment))
 		return false;
 	file->limit = segment * wal_segment_size;

@@ -154,7 +154,10 @@ take_places(void)
 		if (workers[i].pid == 0)
 		{
 			own_worker = &workers[i];
-			*own_worker = (WorkerStats) {.pid = MyProcPid,.subscription = MyLogicalRepWorker->subid};
+			*own_worker = (WorkerStats)
+			{
+				.pid = MyProcPid,.subscription = MyLogicalRepWorker->subid
+			};
 		}
 	}
 	SpinLockRelease(places_mutex);

@@ -207,7 +207,10 @@ batcher_submit(void)
 	if (has_to_wait)
 		apply_count(DEPENDENCY_WAITS, 1);
 	remove_records(whole_length);
-	open_batch = (Batch) {0};
+	open_batch = (Batch)
+	{
+		0
+	};
 	list_free(open_sources);
 	open_sources = NIL;
 	table_trees_forgive();
@@ -309,7 +312,7 @@ classify(const List *sources)
 	StartTransactionCommand();
 	foreach_ptr(Source, source, sources)
 		if (!source_is_classified(source))
-			source_classify(source);
+		source_classify(source);
 	CommitTransactionCommand();
 }
 

@@ -41,7 +41,10 @@ leader_starting(WalRcvStreamOptions *options)
 	CacheRegisterSyscacheCallback(SUBSCRIPTIONOID, note_catalog_change, 0);
 	CacheRegisterSyscacheCallback(AUTHOID, note_catalog_change, 0);
 
-	/* The first feedback acknowledges this, and an earlier leader never flushed it. */
+	/*
+	 * The first feedback acknowledges this, and an earlier leader never
+	 * flushed it.
+	 */
 	replorigin_session_get_progress(true);
 	gaps_load(options);
 }

@@ -60,7 +60,10 @@ progress_advance_origin(XLogRecPtr remote_end)
 {
 	xl_replorigin_set record = {.remote_lsn = remote_end,.node_id = pool ? pool->origin : replorigin_session_origin};
 
-	/* In memory first: a checkpoint that misses this cannot be after the record. */
+	/*
+	 * In memory first: a checkpoint that misses this cannot be after the
+	 * record.
+	 */
 	replorigin_session_advance(remote_end, applied_local);
 	XLogBeginInsert();
 	XLogRegisterData(&record, sizeof(record));

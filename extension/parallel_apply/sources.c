@@ -88,7 +88,10 @@ source_remember(LogicalRepRelation *relation)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
-		*source = (Source) {.id = relation->remoteid};
+		*source = (Source)
+		{
+			.id = relation->remoteid
+		};
 		initStringInfoExt(&source->description, 128);
 		MemoryContextSwitchTo(caller);
 	}
@@ -258,7 +261,10 @@ hash_column(TableTree *tree, int index, char status, StringInfo bytes, uint64 *h
 	else
 		read = status == LOGICALREP_COLUMN_BINARY && receive_softly(functions, bytes, column->typmod, &value);
 
-	/* All deterministic collations agree on equality, and this one needs no catalog. */
+	/*
+	 * All deterministic collations agree on equality, and this one needs no
+	 * catalog.
+	 */
 	if (read)
 		*hash ^= DatumGetUInt64(FunctionCall2Coll(&functions->hash, DEFAULT_COLLATION_OID, value, UInt64GetDatum(*hash)));
 	return read;
@@ -300,7 +306,10 @@ source_accesses(Source *source, StringInfo message, Access accesses[2])
 	{
 		bool		commutes = type == LOGICAL_REP_MSG_INSERT && !tree->traits.has_key && !tree->contended;
 
-		accesses[0] = (Access) {commutes ? ACCESS_SHARED : ACCESS_EXCLUSIVE, &tree->accesses};
+		accesses[0] = (Access)
+		{
+			commutes ? ACCESS_SHARED : ACCESS_EXCLUSIVE, &tree->accesses
+		};
 		return 1;
 	}
 

@@ -14,7 +14,10 @@ static Stream stream;
 static int
 start_stream(void **state)
 {
-	stream = (Stream) {SEGMENT, SEGMENT, true, SEGMENT};
+	stream = (Stream)
+	{
+		SEGMENT, SEGMENT, true, SEGMENT
+	};
 	return 0;
 }
 
