@@ -49,8 +49,8 @@ initialize_shared_memory(void)
 		bool		found;
 		void	   *memory = ShmemInitStruct(reservation->name, reservation->bytes, &found);
 
+		/* A new segment is zeros; not touching it keeps unused staging free. */
 		Assert(!found);
-		memset(memory, 0, reservation->bytes);
 		reservation->init(memory);
 	}
 }

@@ -34,6 +34,7 @@ sub new_cluster
 }
 
 my $restored = 0;
+my @changed = qw(public.* pg_class pg_attribute pg_index pg_type pg_depend);
 
 # Runs the load, cuts the power at a random write, and returns what is wrong.
 sub problems_after_cut
@@ -67,7 +68,7 @@ sub problems_after_cut
 		$restored += $node->double_writes('pages_restored');
 	}
 	$primary->wait_for_catchup($cluster->{standby}, 'replay', $primary->lsn('flush')) if $cluster->{standby};
-	$problems .= $ledger->problems($_) . $churn->problems($_) . $_->page_problems for reverse @nodes;
+	$problems .= $ledger->problems($_) . $churn->problems($_) . $_->page_problems(tables => \@changed) for reverse @nodes;
 	return $problems;
 }
 

@@ -81,10 +81,8 @@ write_segment(const uint64 *numbers, int count, int elevel)
 		{
 			if (staged_page(numbers[done + length])->tag.blockNum != first->blockNum + length)
 				break;
-			run[length] = (struct iovec)
-			{
-				staged_data(numbers[done + length]), BLCKSZ
-			};
+			run[length].iov_base = staged_data(numbers[done + length]);
+			run[length].iov_len = BLCKSZ;
 		}
 		if (!write_run(fd, first, run, length))
 		{

@@ -6,6 +6,14 @@
 
 #include "log_scan.h"
 
+BatchIdentity
+log_ring_identity(const LogRing *ring, uint64 position)
+{
+	BatchIdentity identity = {ring->system_identifier, ring->epoch, position};
+
+	return identity;
+}
+
 void
 log_ring_transfer(const LogRing *ring, uint64 position, char *data, size_t length)
 {
@@ -26,10 +34,8 @@ read_part(const LogRing *ring, uint64 position, BatchHeader *batch, size_t from,
 bool
 log_ring_read_directory(const LogRing *ring, uint64 position, BatchHeader *batch)
 {
-	BatchIdentity identity = {ring->system_identifier, ring->epoch, position};
-
 	read_part(ring, position, batch, 0, BATCH_DIRECTORY_SIZE(0));
-	if (!batch_header_is_valid(batch, identity) || batch_size(batch) > ring->capacity)
+	if (!batch_header_is_valid(batch, log_ring_identity(ring, position)) || batch_size(batch) > ring->capacity)
 		return false;
 	read_part(ring, position, batch, BATCH_DIRECTORY_SIZE(0), BATCH_DIRECTORY_SIZE(batch->page_count));
 	return batch_directory_is_valid(batch);

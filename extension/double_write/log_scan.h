@@ -33,6 +33,7 @@ typedef struct LogScan
 	XLogRecPtr	newest_lsn;
 } LogScan;
 
+extern BatchIdentity log_ring_identity(const LogRing *ring, uint64 position);
 extern void log_ring_transfer(const LogRing *ring, uint64 position, char *data, size_t length);
 
 /* Below, batch has room for BATCH_MAX_SIZE(MAX_BATCH_PAGES). */

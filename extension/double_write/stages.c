@@ -111,7 +111,7 @@ run_log_stage(int elevel)
 	if (!log_file_open(&ring, &progress.marker, O_WRONLY, elevel))
 		return false;
 
-	batch_begin(batch, (BatchIdentity) {ring.system_identifier, ring.epoch, progress.head}, count);
+	batch_begin(batch, log_ring_identity(&ring, progress.head), count);
 	for (int i = 0; i < count; i++)
 	{
 		const char *page = staged_data(progress.logged + i);
@@ -174,7 +174,10 @@ run_home_stage(int elevel)
 	if (!home_write_staged(sorted, newest, elevel))
 		return false;
 
-	/* First, so that a trim after a drain covers all that the drain saw leave. */
+	/*
+	 * First, so that a trim after a drain covers all that the drain saw
+	 * leave.
+	 */
 	SpinLockAcquire(&stages->mutex);
 	stages->progress.home = progress.head;
 	SpinLockRelease(&stages->mutex);
@@ -317,7 +320,9 @@ stages_open_log(XLogRecPtr redo, XLogRecPtr previous_redo, int elevel)
 	LWLockAcquire(double_write_locks.trim, LW_EXCLUSIVE);
 	stages->live = log_marker_store(&marker, elevel);
 	SpinLockAcquire(&stages->mutex);
-	stages->progress = (Progress) {.logged = staging_end(),.marker = marker};
+	memset(&stages->progress, 0, sizeof(Progress));
+	stages->progress.logged = staging_end();
+	stages->progress.marker = marker;
 	SpinLockRelease(&stages->mutex);
 	LWLockRelease(double_write_locks.trim);
 

@@ -136,10 +136,9 @@ staging_add(const BufferTag *tag, const char *page, uint64 *number)
 	added = staging_state() == STAGING_ON && *number - staging_begin() < double_write_buffers;
 	if (added)
 	{
-		*staged_page(*number) = (StagedPage)
-		{
-			.tag = *tag,.older = pg_atomic_read_u64(bucket)
-		};
+		memset(staged_page(*number), 0, sizeof(StagedPage));
+		staged_page(*number)->tag = *tag;
+		staged_page(*number)->older = pg_atomic_read_u64(bucket);
 		memcpy(staged_data(*number), page, BLCKSZ);
 		pg_atomic_write_u64(bucket, *number + 1);
 		pg_atomic_write_membarrier_u64(&staging->end, *number + 1);

@@ -137,10 +137,7 @@ load_kept_wal(XLogRecPtr redo)
 {
 	if (state_file_read(&kept_kind, &fence->kept) == STATE_VALID && fence->kept.from <= redo && redo < fence->kept.until)
 		return;
-	fence->kept = (KeptWal)
-	{
-		0
-	};
+	memset(&fence->kept, 0, sizeof(KeptWal));
 	state_file_remove(&kept_kind, LOG);
 }
 

@@ -36,10 +36,8 @@ parse_hello(const char *body, size_t length, Message *message)
 const char *
 message_parse(char type, const char *body, size_t length, Message *message)
 {
-	*message = (Message)
-	{
-		.type = type
-	};
+	memset(message, 0, sizeof(Message));
+	message->type = type;
 
 	switch (type)
 	{

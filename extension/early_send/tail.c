@@ -148,10 +148,7 @@ guess_limit(StateVerdict verdict, LimitFile *file)
 			errmsg("file \"%s\" %s", state_file_path(&limit_kind, path), state_verdict_text(verdict)),
 			errdetail("The last WAL segment is replayed only as far as it was before, until it has been received again or this server is promoted."),
 			errhint("Let this standby reconnect to its primary."));
-	*file = (LimitFile)
-	{
-		0
-	};
+	memset(file, 0, sizeof(LimitFile));
 	if (!wal_last_segment(&file->timeline, &segment))
 		return false;
 	file->limit = segment * wal_segment_size;

@@ -154,10 +154,9 @@ take_places(void)
 		if (workers[i].pid == 0)
 		{
 			own_worker = &workers[i];
-			*own_worker = (WorkerStats)
-			{
-				.pid = MyProcPid,.subscription = MyLogicalRepWorker->subid
-			};
+			memset(own_worker, 0, sizeof(WorkerStats));
+			own_worker->pid = MyProcPid;
+			own_worker->subscription = MyLogicalRepWorker->subid;
 		}
 	}
 	SpinLockRelease(places_mutex);

@@ -207,10 +207,7 @@ batcher_submit(void)
 	if (has_to_wait)
 		apply_count(DEPENDENCY_WAITS, 1);
 	remove_records(whole_length);
-	open_batch = (Batch)
-	{
-		0
-	};
+	memset(&open_batch, 0, sizeof(Batch));
 	list_free(open_sources);
 	open_sources = NIL;
 	table_trees_forgive();
@@ -285,7 +282,7 @@ survey_transaction(void)
 	initReadOnlyStringInfo(&run, records.data + whole_length, records.len - whole_length);
 	while (survey.serial_cause == NOT_SERIAL && record_next(&run, &message))
 	{
-		LogicalRepMsgType type = message.data[0];
+		LogicalRepMsgType type = (unsigned char) message.data[0];
 
 		if (type == LOGICAL_REP_MSG_BEGIN)
 		{
@@ -311,8 +308,10 @@ classify(const List *sources)
 	batcher_drain();
 	StartTransactionCommand();
 	foreach_ptr(Source, source, sources)
+	{
 		if (!source_is_classified(source))
-		source_classify(source);
+			source_classify(source);
+	}
 	CommitTransactionCommand();
 }
 

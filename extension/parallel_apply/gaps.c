@@ -247,8 +247,10 @@ static bool
 was_applied(XLogRecPtr commit)
 {
 	foreach_ptr(AppliedRange, range, ranges)
+	{
 		if (commit >= range->first_commit && commit < range->end)
-		return true;
+			return true;
+	}
 	return false;
 }
 

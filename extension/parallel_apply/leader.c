@@ -197,7 +197,7 @@ leader_message(StringInfo message)
 
 	if (message->cursor >= message->len)
 		return false;
-	type = message->data[message->cursor];
+	type = (unsigned char) message->data[message->cursor];
 	if (type == LOGICAL_REP_MSG_STREAM_START || type == LOGICAL_REP_MSG_STREAM_STOP)
 		in_stream_block = type == LOGICAL_REP_MSG_STREAM_START;
 

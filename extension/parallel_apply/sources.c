@@ -88,10 +88,8 @@ source_remember(LogicalRepRelation *relation)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
-		*source = (Source)
-		{
-			.id = relation->remoteid
-		};
+		memset(source, 0, sizeof(Source));
+		source->id = relation->remoteid;
 		initStringInfoExt(&source->description, 128);
 		MemoryContextSwitchTo(caller);
 	}
@@ -306,10 +304,8 @@ source_accesses(Source *source, StringInfo message, Access accesses[2])
 	{
 		bool		commutes = type == LOGICAL_REP_MSG_INSERT && !tree->traits.has_key && !tree->contended;
 
-		accesses[0] = (Access)
-		{
-			commutes ? ACCESS_SHARED : ACCESS_EXCLUSIVE, &tree->accesses
-		};
+		accesses[0].kind = commutes ? ACCESS_SHARED : ACCESS_EXCLUSIVE;
+		accesses[0].table = &tree->accesses;
 		return 1;
 	}
 

@@ -219,10 +219,8 @@ table_tree_of(Oid relation)
 	tree = hash_search(trees, &root, HASH_ENTER, &found);
 	if (!found)
 	{
-		*tree = (TableTree)
-		{
-			.root = root
-		};
+		memset(tree, 0, sizeof(TableTree));
+		tree->root = root;
 		tree->memory = AllocSetContextCreate(TopMemoryContext, "pg_headway table tree", ALLOCSET_SMALL_SIZES);
 	}
 	for (int i = 0; i < INSPECTION_ATTEMPTS && !tree->valid; i++)
@@ -241,10 +239,7 @@ table_trees_reset_accesses(void)
 		return;
 	hash_seq_init(&scan, trees);
 	while ((tree = hash_seq_search(&scan)) != NULL)
-		tree->accesses = (TableAccesses)
-	{
-		0
-	};
+		memset(&tree->accesses, 0, sizeof(TableAccesses));
 }
 
 /* A batch that changed it has failed.  Returns whether to stop being optimistic. */

@@ -36,10 +36,10 @@ static void
 note_invalidation(Datum arg, int cache, uint32 key)
 {
 	uint64		entry = (uint64) (uint32) cache << 32 | key;
+	HASHCTL		sizes = {.keysize = sizeof(entry),.entrysize = sizeof(entry)};
 
 	if (invalidated == NULL)
-		invalidated = hash_create("invalidated", 16, &(HASHCTL) {.keysize = 8,.entrysize = 8},
-								  HASH_ELEM | HASH_BLOBS);
+		invalidated = hash_create("invalidated", 16, &sizes, HASH_ELEM | HASH_BLOBS);
 	hash_search(invalidated, &entry, HASH_ENTER, NULL);
 }
 

@@ -337,7 +337,7 @@ sub contents
 
 What pg_amcheck and pg_checksums find, or ''. Stops the node cleanly for the
 second, and starts it again unless C<< restart => 0 >>. On a standby, amcheck
-must have come from the primary.
+must have come from the primary. C<< tables => [...] >> limits pg_amcheck.
 
 =cut
 
@@ -347,6 +347,7 @@ sub page_problems
 	my $standby = $self->query('SELECT pg_is_in_recovery()') eq 't';
 	my $checksums = $self->query('SHOW data_checksums') eq 'on';
 	my $problems = $self->_complaint('pg_amcheck', '--heapallindexed',
+		(map { "--table=$_" } @{ $options{tables} // [] }),
 		$standby ? () : '--install-missing', 'postgres');
 	my %in_use = map { $_ => 1 } split /\n/, $self->query('SELECT pg_relation_filenode(oid) FROM pg_class');
 	$self->stop('fast', fail_ok => 1) or return "$problems no clean stop";

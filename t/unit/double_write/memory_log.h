@@ -31,7 +31,7 @@ static const LogRing writer = {7, 11, RING_CAPACITY, write_memory};
 static inline void
 begin_batch_at(uint64 position, int page_count)
 {
-	batch_begin(batch, (BatchIdentity) {writer.system_identifier, writer.epoch, position}, page_count);
+	batch_begin(batch, log_ring_identity(&writer, position), page_count);
 }
 
 /* Returns the position after it. */
