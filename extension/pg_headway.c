@@ -12,7 +12,7 @@
 
 PG_MODULE_MAGIC_EXT(.name = "pg_headway",.version = HEADWAY_VERSION);
 
-#define MAX_STAGE_CALLBACKS 4
+#define MAX_STAGE_CALLBACKS 8
 
 static bool preloaded = false;
 static StageCallback stage_callbacks[MAX_STAGE_CALLBACKS];

@@ -12,7 +12,8 @@
 #include "storage/fd.h"
 #include "wal_files.h"
 
-bool
+/* A recycled segment has the addresses of its former life. */
+static bool
 wal_has_page(TimeLineID timeline, XLogRecPtr page)
 {
 	char		path[MAXPGPATH];

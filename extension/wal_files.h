@@ -9,9 +9,6 @@
 
 #include "access/xlogdefs.h"
 
-/* By its header.  A recycled segment has the addresses of its former life. */
-extern bool wal_has_page(TimeLineID timeline, XLogRecPtr page);
-
 extern bool wal_last_segment(TimeLineID *timeline, XLogSegNo *segment);
 
 /* The end of the timeline's last whole record, or invalid if there is none. */

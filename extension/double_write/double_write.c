@@ -6,8 +6,6 @@
 
 #include "headway.h"
 
-#include "access/xact.h"
-#include "catalog/storage.h"
 #include "double_write.h"
 #include "storage/writeout_hooks.h"
 #include "utils/guc.h"
@@ -21,7 +19,6 @@ DoubleWriteLocks double_write_locks;
 DoubleWriteWaitEvents double_write_waits;
 
 static bool serves_whole_pages = true;
-static bool truncated_without_wal = false;
 
 static const struct config_enum_entry protections[] = {
 	{"full_pages", PROTECTION_FULL_PAGES, false},
@@ -69,6 +66,7 @@ attach_locks(void *memory)
 	double_write_waits.log_read = WaitEventExtensionNew("HeadwayDoubleWriteLogRead");
 	double_write_waits.log_write = WaitEventExtensionNew("HeadwayDoubleWriteLogWrite");
 	double_write_waits.log_sync = WaitEventExtensionNew("HeadwayDoubleWriteLogSync");
+	double_write_waits.drops = WaitEventExtensionNew("HeadwayDropsInProgress");
 	double_write_waits.helper_idle = WaitEventExtensionNew("HeadwayDoubleWriteHelperIdle");
 }
 
@@ -136,44 +134,6 @@ drain(void)
 	stages_write_home(staging_end(), ERROR);
 }
 
-static void
-forget_pages(SMgrRelation reln, ForkNumber fork, BlockNumber from)
-{
-	if (SmgrIsTemp(reln))
-		return;
-	bulk_load_shrinking(reln->smgr_rlocator.locator);
-	staging_cancel(reln->smgr_rlocator.locator, fork, from);
-}
-
-static void
-after_truncation(SMgrRelation reln, ForkNumber fork, BlockNumber from)
-{
-	if (SmgrIsTemp(reln) || staging_state() == STAGING_OFF)
-		return;
-
-	/* Or a crash could mix the old blocks with those that replace them. */
-	home_sync_truncation(reln->smgr_rlocator.locator, fork, from);
-	if (RelFileLocatorSkippingWAL(reln->smgr_rlocator.locator))
-		truncated_without_wal = true;
-}
-
-/* Replay will not repeat such a truncation, so its old pages must leave the log. */
-static void
-before_commit(XactEvent event, void *argument)
-{
-	if (truncated_without_wal && (event == XACT_EVENT_PRE_COMMIT || event == XACT_EVENT_PRE_PREPARE))
-	{
-		truncated_without_wal = false;
-		stages_empty_log(ERROR);
-	}
-}
-
-static void
-after_database_drop(void)
-{
-	stages_empty_log(ERROR);
-}
-
 static bool
 may_hold_pages(const char *path)
 {
@@ -198,9 +158,11 @@ static const WriteoutHooks hooks = {
 	.write = write_page,
 	.read = staging_read,
 	.drain = drain,
-	.forget = forget_pages,
-	.truncated = after_truncation,
-	.database_dropped = after_database_drop,
+	.shrinking = drops_shrinking,
+	.forget = drops_forget,
+	.truncated = drops_truncated,
+	.database_drop = drops_database,
+	.database_copy = drops_database_copy,
 	.checkpointing = modes_checkpointing,
 	.checkpointed = modes_checkpointed,
 	.images_wanted = modes_images_wanted,
@@ -242,13 +204,13 @@ double_write_init(void)
 	define_settings();
 	headway_require_free_hooks(writeout_hooks, "buffer writeout");
 	writeout_hooks = &hooks;
-	RegisterXactCallback(before_commit, NULL);
 
 	headway_reserve_shared_memory("pg_headway double-write locks", request_locks, attach_locks);
 	staging_init();
 	stages_init();
 	helpers_init();
 	bulk_load_init();
+	drops_init();
 	modes_init();
 	double_write_counters_init();
 }

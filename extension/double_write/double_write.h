@@ -9,6 +9,7 @@
  * log_file.c		the log and its marker in pg_wal
  * home_files.c		writes and syncs relation files
  * bulk_load.c		new pages that need no copy
+ * drops.c			drops, truncations and copies of databases
  * modes.c			starts and stops double writes, and page images
  * repair.c			restores pages at start-up
  * counters.c		headway.double_writes
@@ -57,6 +58,7 @@ typedef struct DoubleWriteWaitEvents
 	uint32		log_read;
 	uint32		log_write;
 	uint32		log_sync;
+	uint32		drops;
 	uint32		helper_idle;
 } DoubleWriteWaitEvents;
 
@@ -146,6 +148,7 @@ extern bool log_marker_store(const LogMarker *marker, int elevel);
 extern bool home_write_staged(const uint64 *numbers, int count, int elevel);
 extern bool home_restore(const BufferTag *tag, const char *page);
 extern bool home_sync_logged(const LogMarker *marker, uint64 end, int elevel);
+extern void home_sync_drops(const RelFileLocator *locators, int count);
 extern void home_sync_truncation(RelFileLocator locator, ForkNumber fork, BlockNumber from);
 
 /* bulk_load.c */
@@ -155,12 +158,22 @@ extern bool bulk_load_is_fresh(Buffer buffer);
 extern void bulk_load_shrinking(RelFileLocator locator);
 extern void bulk_load_checkpointed(XLogRecPtr redo);
 
+/* drops.c */
+extern void drops_init(void);
+extern void drops_shrinking(bool done);
+extern void drops_forget(SMgrRelation reln, ForkNumber fork, BlockNumber from);
+extern void drops_truncated(SMgrRelation reln, ForkNumber fork, BlockNumber from);
+extern void drops_settle(void);
+extern void drops_database(Oid database, bool done);
+extern bool drops_database_copy(const char *path, XLogRecPtr lsn, bool done);
+
 /* modes.c */
 extern void modes_init(void);
 extern bool modes_images_wanted(bool configured);
 extern void modes_images_replayed(bool images, XLogRecPtr lsn);
 extern void modes_checkpointing(XLogRecPtr redo);
 extern void modes_checkpointed(void);
+extern const ControlFileData *modes_control(void);
 extern XLogRecPtr wal_position(void);
 
 /* repair.c.  Returns whether this data directory was using double writes. */

@@ -226,3 +226,24 @@ home_sync_truncation(RelFileLocator locator, ForkNumber fork, BlockNumber from)
 	if (errno != ENOENT)
 		report_file_failure(PANIC, "open", path);
 }
+
+/* A dropped relation's first segment is cut to nothing, and its other files go. */
+void
+home_sync_drops(const RelFileLocator *locators, int count)
+{
+	for (const RelFileLocator *locator = locators; locator < locators + count; locator++)
+	{
+		RelPathStr	path = relpathperm(*locator, MAIN_FORKNUM);
+		int			fd;
+
+		home_sync_truncation(*locator, MAIN_FORKNUM, 0);
+		if (locator > locators && locator[-1].spcOid == locator->spcOid && locator[-1].dbOid == locator->dbOid)
+			continue;
+		get_parent_directory(path.str);
+		fd = BasicOpenFile(path.str, O_RDONLY | PG_BINARY);
+		if (fd >= 0)
+			sync_and_close(fd, path.str);
+		else if (errno != ENOENT)
+			report_file_failure(PANIC, "open", path.str);
+	}
+}

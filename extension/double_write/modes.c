@@ -60,6 +60,13 @@ modes_attach(void *memory)
 	modes = memory;
 }
 
+/* pg_control in shared memory, between repair and shutdown. */
+const ControlFileData *
+modes_control(void)
+{
+	return modes->control;
+}
+
 /* The end of the WAL that has been written here, or is being replayed. */
 XLogRecPtr
 wal_position(void)
@@ -132,11 +139,18 @@ start_staging(int elevel)
 static bool
 stop_staging(void)
 {
-	bool		stopped;
+	volatile bool stopped = false;
 
 	staging_set_state(STAGING_CLOSING);
-	stopped = stages_close_log(LOG);
-	staging_set_state(stopped ? STAGING_OFF : STAGING_ON);
+	PG_TRY();
+	{
+		stopped = stages_close_log(LOG);
+	}
+	PG_FINALLY();
+	{
+		staging_set_state(stopped ? STAGING_OFF : STAGING_ON);
+	}
+	PG_END_TRY();
 	for (int i = 0; i < HELPERS; i++)
 		helper_wake(i);
 	return stopped;
@@ -226,6 +240,7 @@ modes_checkpointing(XLogRecPtr redo)
 	modes->pending_redo = redo;
 	if (staging_state() == STAGING_ON)
 	{
+		drops_settle();
 		stages_checkpoint(redo, modes->control->checkPointCopy.redo);
 		if (modes->exposure == EXPOSED)
 			modes->exposure = EXPOSED_UNTIL_CHECKPOINT_ENDS;

@@ -184,9 +184,10 @@ find_pages(RelFileLocator locator, ForkNumber fork, BlockNumber from, bool cance
 	for (uint64 number = staging_begin(), end = staging_end(); number < end; number++)
 	{
 		StagedPage *page = staged_page(number);
+		bool		belongs = RelFileNumberIsValid(locator.relNumber) ?
+			BufTagMatchesRelFileLocator(&page->tag, &locator) : page->tag.dbOid == locator.dbOid;
 
-		if (BufTagMatchesRelFileLocator(&page->tag, &locator) && page->tag.blockNum >= from &&
-			(fork == InvalidForkNumber || fork == page->tag.forkNum))
+		if (belongs && page->tag.blockNum >= from && (fork == InvalidForkNumber || fork == page->tag.forkNum))
 		{
 			found = true;
 			if (cancel)
@@ -197,7 +198,10 @@ find_pages(RelFileLocator locator, ForkNumber fork, BlockNumber from, bool cance
 	return found;
 }
 
-/* On return, none of these pages is being written home, or will be. */
+/*
+ * On return, none of these pages is being written home, or will be.  An invalid
+ * relation or fork stands for all.
+ */
 void
 staging_cancel(RelFileLocator locator, ForkNumber fork, BlockNumber from)
 {

@@ -107,18 +107,14 @@ fence_keep_from(XLogRecPtr end)
 	return end < fence->kept.until ? fence->kept.from : end;
 }
 
-/* Early bytes lie in the flush pointer's segment, which no valid page precedes. */
+/* Early bytes lie in a segment whose first page is durable. */
 static XLogRecPtr
 find_target(void)
 {
 	TimeLineID	timeline = 0;
 	XLogSegNo	segment;
-	XLogRecPtr	end;
 
-	if (!wal_last_segment(&timeline, &segment))
-		return InvalidXLogRecPtr;
-	end = (segment + 1) * wal_segment_size;
-	return wal_has_page(timeline, end - XLOG_BLCKSZ) ? end + wal_segment_size : end;
+	return wal_last_segment(&timeline, &segment) ? (segment + 1) * wal_segment_size : InvalidXLogRecPtr;
 }
 
 static void

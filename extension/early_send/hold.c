@@ -41,18 +41,6 @@ serves_base_backup(void)
 		  strncmp(NameStr(MyReplicationSlot->data.name), "pg_basebackup_", strlen("pg_basebackup_")) == 0));
 }
 
-static bool
-hold_applies(void)
-{
-	if (!hold_async_senders || !quorum_is_defined() || RecoveryInProgress())
-		return false;
-	if (MyWalSnd == NULL)
-		return true;
-
-	/* One that only creates a slot sends no WAL, and has no priority yet. */
-	return MyWalSnd->state != WALSNDSTATE_STARTUP && MyWalSnd->sync_standby_priority == 0 && !serves_base_backup();
-}
-
 static XLogRecPtr
 quorum_flushed(void)
 {
@@ -65,12 +53,46 @@ quorum_flushed(void)
 }
 
 static bool
-any_candidate_is_connected(void)
+any_candidate_is_connected(bool logical_only)
 {
-	for (int i = 0; i < max_wal_senders; i++)
-		if (WalSndCtl->walsnds[i].pid != 0 && WalSndCtl->walsnds[i].sync_standby_priority > 0)
+	for (const WalSnd *other = WalSndCtl->walsnds; other < WalSndCtl->walsnds + max_wal_senders; other++)
+		if (other->pid != 0 && other->sync_standby_priority > 0 && (!logical_only || other->kind == REPLICATION_KIND_LOGICAL))
 			return true;
 	return false;
+}
+
+/* A subscriber acknowledges nothing while it waits for such a worker. */
+static bool
+may_sync_table_of_candidate(void)
+{
+	Oid			subscription;
+	Oid			table;
+
+	return MyWalSnd->kind == REPLICATION_KIND_LOGICAL &&
+		sscanf(application_name, "pg_%u_sync_%u_", &subscription, &table) == 2 && any_candidate_is_connected(true);
+}
+
+/* Core has not looked yet if this walsender began on a standby, or has not begun. */
+static bool
+is_candidate(void)
+{
+	bool		was_cascading = am_cascading_walsender;
+
+	if (MyWalSnd->sync_standby_priority == 0)
+	{
+		am_cascading_walsender = false;
+		SyncRepInitConfig();
+		am_cascading_walsender = was_cascading;
+	}
+	return MyWalSnd->sync_standby_priority > 0;
+}
+
+static bool
+hold_applies(void)
+{
+	if (!hold_async_senders || !quorum_is_defined() || RecoveryInProgress())
+		return false;
+	return MyWalSnd == NULL || !(is_candidate() || serves_base_backup() || may_sync_table_of_candidate());
 }
 
 /* So that a switchover leaves the held standbys with the last checkpoint too. */
@@ -79,7 +101,7 @@ await_quorum_at_shutdown(XLogRecPtr flushed)
 {
 	static int	waited = 0;
 
-	for (; waited < SHUTDOWN_PATIENCE_MS && any_candidate_is_connected() && quorum_flushed() < flushed; waited += SHUTDOWN_STEP_MS)
+	for (; waited < SHUTDOWN_PATIENCE_MS && any_candidate_is_connected(false) && quorum_flushed() < flushed; waited += SHUTDOWN_STEP_MS)
 		WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, SHUTDOWN_STEP_MS, quorum_wait_event);
 }
 
@@ -97,6 +119,10 @@ hold_limit(XLogRecPtr flushed, bool stopping)
 		if (stopping)
 			await_quorum_at_shutdown(flushed);
 		limit = quorum_flushed();
+
+		/* It has that already, and shutdown waits until it has been sent as much. */
+		if (MyWalSnd != NULL && MyWalSnd->kind == REPLICATION_KIND_PHYSICAL && MyWalSnd->state != WALSNDSTATE_STARTUP)
+			limit = Max(limit, MyWalSnd->flush);
 		if (MyWalSnd != NULL)
 			my_sender()->held = limit < flushed;
 	}

@@ -44,11 +44,16 @@ typedef struct Stream
 	uint32		segment_size;
 } Stream;
 
-/* Early bytes stay short of the last page of the flush pointer's segment. */
+/*
+ * Early bytes stay short of the last page of the flush pointer's segment, and
+ * out of one that has nothing flushed: after a crash nothing would point to it.
+ */
 static inline XLogRecPtr
 early_bound(XLogRecPtr flushed, uint32 segment_size)
 {
-	return Max(flushed, flushed - flushed % segment_size + segment_size - XLOG_BLCKSZ);
+	XLogRecPtr	segment_end = (flushed + segment_size - 1) / segment_size * segment_size;
+
+	return segment_end - flushed <= XLOG_BLCKSZ ? flushed : segment_end - XLOG_BLCKSZ;
 }
 
 /* Both return NULL, or what is wrong; the stream then stays as it was. */

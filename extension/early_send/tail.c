@@ -86,6 +86,13 @@ segment_end(const Tail *tail)
 	return (tail->segment + 1) * wal_segment_size;
 }
 
+/* A limit on the last page would guard nothing, and make replay ask for the next segment. */
+static bool
+is_past_early_bytes(const Tail *tail, XLogRecPtr position)
+{
+	return position >= segment_end(tail) - XLOG_BLCKSZ;
+}
+
 static void
 store_durably(const Tail *tail)
 {
@@ -166,7 +173,7 @@ tail_load(const ControlFileData *control)
 
 	if (verdict == STATE_MISSING)
 		return;
-	if (!was_standby || (verdict != STATE_VALID && !guess_limit(verdict, &file)))
+	if (verdict == STATE_VALID ? !was_standby && !file.promoting : !was_standby || !guess_limit(verdict, &file))
 	{
 		tail_lift(FATAL);
 		return;
@@ -180,7 +187,7 @@ tail_load(const ControlFileData *control)
 	/* What was replayed was confirmed, and must be replayed again. */
 	tail.limit = control->minRecoveryPointTLI < file.timeline ? file.limit : Max(file.limit, control->minRecoveryPoint);
 
-	if (control->minRecoveryPointTLI > file.timeline || (tail.limit >= segment_end(&tail) && !tail.promoting))
+	if (control->minRecoveryPointTLI > file.timeline || (is_past_early_bytes(&tail, tail.limit) && !tail.promoting))
 		tail_lift(FATAL);
 	else if (verdict != STATE_VALID)
 		store_durably(&tail);
@@ -331,7 +338,7 @@ tail_advance_limit(TimeLineID timeline, XLogRecPtr confirmed)
 
 	if (!tail.guarded || tail.timeline != timeline || confirmed <= tail.limit)
 		return;
-	if (confirmed >= segment_end(&tail))
+	if (is_past_early_bytes(&tail, confirmed))
 		tail_lift(proc_exit_inprogress ? LOG : ERROR);
 	else
 	{

@@ -34,6 +34,15 @@ typedef struct Decoder
 	CommitIndex commits;
 	SnapshotNumber newest_snapshot;
 	size_t		indexed_xids;	/* how much of builder->committed is in it */
+	TransactionId last_indexed;
+
+	/* As of the last purge. */
+	struct
+	{
+		bool		was_consistent; /* so no serialized snapshot is restored later */
+		TransactionId xmin;
+		SnapshotNumber oldest;
+	}			purged;
 
 	MessageLog	log;
 	bool		has_deferred;	/* ever */

@@ -64,6 +64,17 @@ replay_catch_up(ReorderBuffer *rb, ReorderBufferTXN *txn, Snapshot snapshot, XLo
 	}
 }
 
+/* Core then resets all caches, instead of executing any list. */
+static void
+mark_overflowed(ReorderBufferTXN *txn)
+{
+	txn->txn_flags |= RBTXN_DISTR_INVAL_OVERFLOWED;
+	if (txn->invalidations_distributed != NULL)
+		pfree(txn->invalidations_distributed);
+	txn->invalidations_distributed = NULL;
+	txn->ninvalidations_distributed = 0;
+}
+
 /*
  * The replay has cached catalog rows of the past.  Remove those that have
  * changed since, by commits that the transaction has not reached, too.
@@ -87,8 +98,9 @@ replay_clean_caches(ReorderBuffer *rb, ReorderBufferTXN *txn, bool failed)
 	 */
 	if (start < end && !rbtxn_distr_inval_overflowed(txn))
 	{
-		if (txn->ninvalidations_distributed + (end - start) >= max_distributed_invalidations ||
-			decoder->replay.reading_log)
+		if (txn->ninvalidations_distributed + (end - start) >= max_distributed_invalidations)
+			mark_overflowed(txn);
+		else if (decoder->replay.reading_log)
 			InvalidateSystemCaches();
 		else
 			execute_messages(decoder, start, end);

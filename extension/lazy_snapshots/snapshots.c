@@ -28,8 +28,10 @@ snapshot_build(SnapBuild *builder, Snapshot header)
 
 	caller = MemoryContextSwitchTo(builder->context);
 	for (; decoder->indexed_xids < builder->committed.xcnt; decoder->indexed_xids++)
-		commit_index_add(&decoder->commits, builder->committed.xip[decoder->indexed_xids],
-						 decoder->newest_snapshot);
+	{
+		decoder->last_indexed = builder->committed.xip[decoder->indexed_xids];
+		commit_index_add(&decoder->commits, decoder->last_indexed, decoder->newest_snapshot);
+	}
 	MemoryContextSwitchTo(caller);
 
 	SNAPSHOT_INDEX(header) = (void *) &decoder->commits;
@@ -76,6 +78,16 @@ snapshots_purge(Decoder *decoder)
 		oldest = SNAPSHOT_NUMBER((dlist_head_element(ReorderBufferTXN, base_snapshot_node, by_age))->base_snapshot);
 	else if (builder->snapshot != NULL)
 		oldest = SNAPSHOT_NUMBER(builder->snapshot);
+
+	/* While a long transaction holds both back, there is nothing to drop. */
+	if (builder->state == SNAPBUILD_CONSISTENT && decoder->purged.was_consistent &&
+		decoder->purged.xmin == builder->xmin && decoder->purged.oldest == oldest &&
+		decoder->indexed_xids <= builder->committed.xcnt &&
+		(decoder->indexed_xids == 0 || builder->committed.xip[decoder->indexed_xids - 1] == decoder->last_indexed))
+		return;
+	decoder->purged.was_consistent = builder->state == SNAPBUILD_CONSISTENT;
+	decoder->purged.xmin = builder->xmin;
+	decoder->purged.oldest = oldest;
 
 	caller = MemoryContextSwitchTo(builder->context);
 	commit_index_purge(&decoder->commits, builder->xmin, oldest, decoder->newest_snapshot);

@@ -50,6 +50,7 @@ static const char *const obstacle_texts[] = {
 	[OBSTACLE_SKIP_SET] = "A transaction is to be skipped; the pool starts after it.",
 	[OBSTACLE_SERIALIZABLE] = "Its transactions are serializable. Lower \"default_transaction_isolation\" for its owner.",
 	[OBSTACLE_CLOSING_GAPS] = "It is catching up with transactions that were applied out of order; the pool starts after them.",
+	[OBSTACLE_NO_MEMORY] = "There is no room for its dynamic shared memory. Lower \"pg_headway.apply_buffer_size\", or enlarge /dev/shm.",
 	[OBSTACLE_NO_SLOTS] = "No worker could start. Raise \"max_worker_processes\", which must leave \"max_sync_workers_per_subscription\" slots free.",
 	[OBSTACLE_FEW_SLOTS] = "Not all of its workers could start. Raise \"max_worker_processes\".",
 	[OBSTACLE_ORDER_NEEDS_EXTENSION] = "It keeps the commit order. Run CREATE EXTENSION pg_headway in its database, and reload.",

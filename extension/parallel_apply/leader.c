@@ -23,8 +23,11 @@
 /* Shorter than the publisher takes to fill a socket's buffer. */
 #define BACKLOG_NAP_US		400
 
+#define POOL_RETRY_MS		60000
+
 static bool subscription_may_have_changed = false;
 static TimestampTz pool_reload_time;
+static TimestampTz pool_failed_at = 0;
 static Obstacle order_obstacle;
 static bool backlog_is_arriving = false;
 static bool in_stream_block = false;
@@ -56,12 +59,40 @@ stop_pool(void)
 	pool_destroy();
 }
 
+/* Shared memory can run out, which must not stop the subscription. */
+static void
+try_to_create_pool(Oid gap_table, bool commits_wait)
+{
+	PG_TRY();
+	{
+		pool_create(gap_table, commits_wait);
+		CommitTransactionCommand();
+	}
+	PG_CATCH();
+	{
+		ErrorData  *error;
+
+		if (pool != NULL || geterrcode() == ERRCODE_QUERY_CANCELED)
+			PG_RE_THROW();
+		MemoryContextSwitchTo(ApplyMessageContext);
+		error = CopyErrorData();
+		FlushErrorState();
+		AbortOutOfAnyTransaction();
+		error->elevel = WARNING;
+		ThrowErrorData(error);
+		pool_failed_at = GetCurrentTimestamp();
+	}
+	PG_END_TRY();
+}
+
 static void
 start_pool(void)
 {
 	bool		commits_wait;
 	Oid			gap_table = InvalidOid;
 
+	if (!TimestampDifferenceExceeds(pool_failed_at, GetCurrentTimestamp(), POOL_RETRY_MS))
+		return;
 	StartTransactionCommand();
 	maybe_reread_subscription();
 	subscription_may_have_changed = false;
@@ -72,12 +103,11 @@ start_pool(void)
 		order_obstacle = OBSTACLE_ORDER_FOR_STANDBYS;
 	else if (!preserve_commit_order && !OidIsValid(gap_table = gaps_find_table()))
 		order_obstacle = OBSTACLE_ORDER_NEEDS_EXTENSION;
-	if (OidIsValid(gap_table) && !gaps_mark())
-		gap_table = InvalidOid;
 
-	pool_create(gap_table, commits_wait);
 	pool_reload_time = PgReloadTime;
-	CommitTransactionCommand();
+	try_to_create_pool(gap_table, commits_wait);
+	if (pool != NULL && OidIsValid(gap_table) && !gaps_mark())
+		pool->gap_table = InvalidOid;
 }
 
 /* Workers keep the settings and the subscription that they started with. */
@@ -86,7 +116,7 @@ pool_is_outdated(void)
 {
 	bool		changed;
 
-	if (pool_reload_time != PgReloadTime)
+	if (pool_reload_time != PgReloadTime || pool_crowds_out_others())
 		return true;
 	if (!subscription_may_have_changed)
 		return false;
@@ -131,9 +161,11 @@ adjust_pool(void)
 	obstacle = find_obstacle();
 	if (obstacle != OBSTACLE_NONE)
 		stop_pool();
+	else if (pool == NULL)
+		obstacle = OBSTACLE_NO_MEMORY;
 	else
 	{
-		workers = pool == NULL ? 0 : pool_recruit();
+		workers = pool_recruit();
 		obstacle = workers == 0 ? OBSTACLE_NO_SLOTS : workers < apply_workers ? OBSTACLE_FEW_SLOTS : order_obstacle;
 	}
 	apply_report_pool(workers, obstacle);

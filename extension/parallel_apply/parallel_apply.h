@@ -70,6 +70,7 @@ typedef enum Obstacle
 	OBSTACLE_SKIP_SET,
 	OBSTACLE_SERIALIZABLE,
 	OBSTACLE_CLOSING_GAPS,
+	OBSTACLE_NO_MEMORY,
 	OBSTACLE_NO_SLOTS,
 	OBSTACLE_FEW_SLOTS,
 	OBSTACLE_ORDER_NEEDS_EXTENSION,
@@ -127,6 +128,7 @@ extern char *pool_settings(void);
 extern char *pool_buffer(void);
 extern void pool_create(Oid gap_table, bool commits_wait);
 extern int	pool_recruit(void);
+extern bool pool_crowds_out_others(void);
 extern void pool_destroy(void);
 extern void pool_wake_for_work(void);
 extern void pool_wake_all(void);
@@ -199,6 +201,7 @@ typedef struct TableTree
 {
 	Oid			root;			/* hash key */
 	bool		valid;
+	bool		undisturbed;	/* since its inspection began */
 	uint64		generation;
 	List	   *members;		/* OIDs */
 	TreeTraits	traits;

@@ -97,7 +97,7 @@ destroy_at_exit(int code, Datum argument)
 	pool_destroy();
 }
 
-/* In a transaction.  Leaves pool NULL if no segment can be had. */
+/* In a transaction. */
 void
 pool_create(Oid gap_table, bool commits_wait)
 {
@@ -105,9 +105,7 @@ pool_create(Oid gap_table, bool commits_wait)
 	Size		settings_size = MAXALIGN(EstimateGUCStateSpace());
 	uint32		buffer_size = apply_buffer_size * 1024;
 
-	segment = dsm_create(MAXALIGN(sizeof(Pool)) + settings_size + buffer_size, DSM_CREATE_NULL_IF_MAXSEGMENTS);
-	if (segment == NULL)
-		return;
+	segment = dsm_create(MAXALIGN(sizeof(Pool)) + settings_size + buffer_size, 0);
 	dsm_pin_mapping(segment);
 	if (!exit_registered)
 		before_shmem_exit(destroy_at_exit, 0);
@@ -136,15 +134,14 @@ pool_create(Oid gap_table, bool commits_wait)
 	progress_reset();
 }
 
-/* Table synchronization and other subscriptions need slots too. */
 static int
-spare_worker_slots(void)
+free_worker_slots(void)
 {
 	int			free_slots = 0;
 
 	for (int i = 0; i < MaxBackends; i++)
 		free_slots += GetPGProcByNumber(i)->procgloballist == &ProcGlobal->bgworkerFreeProcs && GetPGProcByNumber(i)->pid == 0;
-	return free_slots - Max(max_sync_workers_per_subscription, 1);
+	return free_slots;
 }
 
 static bool
@@ -245,7 +242,8 @@ pool_recruit(void)
 	if (ready == pool->size || !TimestampDifferenceExceeds(last_recruited, GetCurrentTimestamp(), RECRUIT_INTERVAL_MS))
 		return ready;
 
-	spare = spare_worker_slots();
+	/* Table synchronization and other subscriptions need slots too. */
+	spare = free_worker_slots() - Max(max_sync_workers_per_subscription, 1);
 	for (int i = 0; i < pool->size && spare > 0; i++)
 	{
 		if (pool->workers[i].pid == 0 && !is_alive(i) && launch(i))
@@ -258,6 +256,19 @@ pool_recruit(void)
 		await(all_have_started, START_PATIENCE_MS, apply_waits.pool_start);
 	last_recruited = GetCurrentTimestamp();
 	return count_ready();
+}
+
+/* Others have used up the reserve, so a new pool would be smaller. */
+bool
+pool_crowds_out_others(void)
+{
+	static TimestampTz last_look = 0;
+	TimestampTz now = GetCurrentTimestamp();
+
+	if (!TimestampDifferenceExceeds(last_look, now, RECRUIT_INTERVAL_MS))
+		return false;
+	last_look = now;
+	return count_ready() > 0 && free_worker_slots() == 0;
 }
 
 static bool

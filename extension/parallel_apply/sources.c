@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "catalog/pg_collation.h"
+#include "catalog/pg_subscription_rel.h"
 #include "headway.h"
 
 #include "access/table.h"
@@ -194,6 +195,7 @@ source_classify(Source *source)
 	Oid			local = RangeVarGetRelid(makeRangeVar(relation->nspname, relation->relname, -1), NoLock, true);
 	char		kind = get_rel_relkind(local);
 	TableTree  *tree;
+	XLogRecPtr	state_lsn;
 
 	source->tree = NULL;
 	if ((kind != RELKIND_RELATION && kind != RELKIND_PARTITIONED_TABLE) ||
@@ -202,9 +204,10 @@ source_classify(Source *source)
 		(tree = table_tree_of(local)) == NULL)
 		return false;
 
-	source->tree = tree;
 	source->tree_generation = tree->generation;
-	source->barrier = tree->traits.fires_triggers || fills_in_mutable_default(local, relation);
+	source->barrier = tree->traits.fires_triggers || fills_in_mutable_default(local, relation) ||
+		GetSubscriptionRelState(MySubscription->oid, local, &state_lsn) != SUBREL_STATE_READY;
+	source->tree = tree;
 	source->has_key = tree->traits.has_key;
 	for (int i = 0; i < tree->traits.key_count; i++)
 	{
@@ -230,7 +233,7 @@ receive_softly(KeyFunctions *functions, StringInfo bytes, int32 typmod, Datum *v
 	PG_CATCH();
 	{
 		MemoryContextSwitchTo(caller);
-		if (geterrcode() != ERRCODE_PROTOCOL_VIOLATION && ERRCODE_TO_CATEGORY(geterrcode()) != ERRCODE_DATA_EXCEPTION)
+		if (geterrcode() == ERRCODE_QUERY_CANCELED)
 			PG_RE_THROW();
 		FlushErrorState();
 		received = false;

@@ -43,7 +43,14 @@ invalidate(Datum argument, Oid relation)
 	hash_seq_init(&scan, trees);
 	while ((tree = hash_seq_search(&scan)) != NULL)
 		if (relation == InvalidOid || tree->members == NIL || list_member_oid(tree->members, relation))
-			tree->valid = false;
+			tree->valid = tree->undisturbed = false;
+}
+
+/* Only a table that is ready may be changed by a worker. */
+static void
+invalidate_all(Datum argument, int cache, uint32 hash)
+{
+	invalidate(argument, InvalidOid);
 }
 
 /* These can be read and hashed outside a transaction. */
@@ -149,7 +156,9 @@ inspect_members(TableTree *tree)
 			inspect_leaf(member, &tree->traits, first);
 			first = false;
 		}
-		table_close(member, NoLock);
+
+		/* There may be more partitions than locks, and a change invalidates anyway. */
+		table_close(member, AccessShareLock);
 	}
 	return true;
 }
@@ -186,17 +195,17 @@ inspect(TableTree *tree)
 	tree->generation++;
 
 	/* An invalidation on the way clears it again. */
-	tree->valid = true;
+	tree->undisturbed = true;
 	members = get_rel_relkind(tree->root) == RELKIND_PARTITIONED_TABLE ?
 		find_all_inheritors(tree->root, NoLock, NULL) : list_make1_oid(tree->root);
 	caller = MemoryContextSwitchTo(tree->memory);
 	tree->members = list_copy(members);
 	MemoryContextSwitchTo(caller);
 
-	if (inspect_members(tree))
-		look_up_functions(tree);
-	else
-		tree->valid = false;
+	if (!inspect_members(tree))
+		return;
+	look_up_functions(tree);
+	tree->valid = tree->undisturbed;
 }
 
 /* In a transaction.  NULL if the tree is being changed. */
@@ -214,6 +223,7 @@ table_tree_of(Oid relation)
 
 		trees = hash_create("pg_headway table trees", 16, &control, HASH_ELEM | HASH_BLOBS);
 		CacheRegisterRelcacheCallback(invalidate, 0);
+		CacheRegisterSyscacheCallback(SUBSCRIPTIONRELMAP, invalidate_all, 0);
 	}
 
 	tree = hash_search(trees, &root, HASH_ENTER, &found);

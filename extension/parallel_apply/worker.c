@@ -22,6 +22,7 @@
 #include "utils/injection_point.h"
 #include "utils/inval.h"
 #include "utils/memutils.h"
+#include "utils/timestamp.h"
 
 #define IDLE_MS				1000
 #define MAX_LOCK_WAIT_MS	50
@@ -134,6 +135,18 @@ install_source(StringInfo message)
 		apply_dispatch(message);
 }
 
+/*
+ * Well before any deadlock check, which might choose a user's query.  Whoever
+ * has waited for an old batch may be about to run one, so that hardly waits.
+ */
+static void
+limit_lock_waits(void)
+{
+	bool		old = TimestampDifferenceExceeds(GetCurrentTransactionStartTimestamp(), GetCurrentTimestamp(), DeadlockTimeout / 2);
+
+	LockTimeout = old ? 1 : Max(Min(DeadlockTimeout / 10, MAX_LOCK_WAIT_MS), 1);
+}
+
 static void
 apply_changes(StringInfoData run)
 {
@@ -148,7 +161,10 @@ apply_changes(StringInfoData run)
 		if (type == RECORD_SOURCE)
 			install_source(&message);
 		else if (type != LOGICAL_REP_MSG_BEGIN && type != LOGICAL_REP_MSG_COMMIT && type != LOGICAL_REP_MSG_ORIGIN)
+		{
+			limit_lock_waits();
 			apply_dispatch(&message);
+		}
 		MemoryContextReset(ApplyMessageContext);
 	}
 }
@@ -205,6 +221,7 @@ prepare_batch(Batch *batch)
 	initReadOnlyStringInfo(&run, pool_buffer() + batch->offset, batch->length);
 	SetCurrentStatementStartTimestamp();
 	StartTransactionCommand();
+	limit_lock_waits();
 	if (subscription_version(pool->subscription) != pool->subscription_version)
 		return OUTCOME_FAILED;
 
@@ -357,8 +374,6 @@ join_subscription(void)
 	replorigin_session_origin = pool->origin;
 	CommitTransactionCommand();
 
-	/* Well before any deadlock check, which might choose a user's query. */
-	override_setting("lock_timeout", psprintf("%d", Max(Min(DeadlockTimeout / 10, MAX_LOCK_WAIT_MS), 1)));
 	override_setting("transaction_timeout", "0");
 	if (!pool->commits_wait)
 		override_setting("synchronous_commit", "off");

@@ -71,16 +71,17 @@ cmp_ok($_->counter('double_writes', 'pages_written'),
 	'>', 0, $_->name . ' wrote pages twice')
   for $primary, $standby;
 
+# WAL runs ahead of a sequence's last value.
+$primary->safe_psql('regression', 'SELECT setval(seqrelid, nextval(seqrelid)) FROM pg_sequence');
 $primary->wait_for_catchup($standby);
 my @dumps = map {
 	(   run_command(
 			[
 				qw(pg_dump --no-unlogged-table-data --no-statistics --restrict-key=same),
-				'--exclude-table-data=*_seq',
 				$_->connstr('regression')
 			]))[0]
 } $primary, $standby;
 like($dumps[0], qr/^COPY public\.tenk1 /m, 'the dump has the data');
-ok($dumps[0] eq $dumps[1], 'the standby equals the primary');
+is_deeply([ split /\n/, $dumps[1] ], [ split /\n/, $dumps[0] ], 'the standby equals the primary');
 
 done_testing();

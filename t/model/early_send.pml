@@ -3,9 +3,9 @@
  * promotion.  A cell of WAL holds one commit's number, or part of a fence.
  * NO_LIMIT and NO_FENCE each take one protection out.
  */
-#define SEGMENT		3
+#define SEGMENT		4
 #define CELLS		5
-#define COMMITS		3
+#define COMMITS		4
 #define CRASHES		2
 #define EMPTY		0
 #define FENCE		255
@@ -61,7 +61,7 @@ inline receive(s)
 }
 
 #define may_send(s) (standby[s].received < inserted && \
-	(standby[s].received < flushed || standby[s].received < segment_end(flushed) - 1))
+	(standby[s].received < flushed || (flushed % SEGMENT != 0 && standby[s].received < segment_end(flushed) - 1)))
 
 /* A confirmation arrives, or does not, just before the replay that it allows. */
 #define limit(s) (standby[s].synced < flushed -> standby[s].synced : flushed)

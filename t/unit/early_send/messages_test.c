@@ -14,10 +14,8 @@ static Stream stream;
 static int
 start_stream(void **state)
 {
-	stream = (Stream)
-	{
-		SEGMENT, SEGMENT, true, SEGMENT
-	};
+	stream.received = stream.confirmed = stream.segment_size = SEGMENT;
+	stream.early_agreed = true;
 	return 0;
 }
 
@@ -47,18 +45,19 @@ early_bytes_wait_for_a_confirmation(void **state)
 static void
 ordinary_wal_confirms_itself_and_no_more(void **state)
 {
-	assert_true(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, 100));
+	assert_true(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT + 8, 100));
 	assert_true(accepts(MESSAGE_WAL, SEGMENT + 100, 9 * SEGMENT, 100));
 	assert_int_equal(stream.confirmed, SEGMENT + 200);
 }
 
 static void
-early_bytes_never_reach_the_last_page(void **state)
+early_bytes_avoid_a_fresh_segment_and_the_last_page(void **state)
 {
-	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, SEGMENT - XLOG_BLCKSZ + 1));
-	assert_true(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, SEGMENT - XLOG_BLCKSZ));
-	assert_false(accepts(MESSAGE_EARLY, stream.received, 2 * SEGMENT - 8, XLOG_BLCKSZ + 8));
-	assert_true(accepts(MESSAGE_EARLY, stream.received, 2 * SEGMENT, XLOG_BLCKSZ + 8));
+	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, 8));
+	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT + 8, SEGMENT - XLOG_BLCKSZ + 1));
+	assert_true(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT + 8, SEGMENT - XLOG_BLCKSZ));
+	assert_false(accepts(MESSAGE_EARLY, stream.received, 2 * SEGMENT - 8, XLOG_BLCKSZ + 16));
+	assert_true(accepts(MESSAGE_EARLY, stream.received, 2 * SEGMENT + 8, XLOG_BLCKSZ + 16));
 }
 
 static void
@@ -67,7 +66,7 @@ gaps_repeats_and_unasked_messages_are_refused(void **state)
 	assert_false(accepts(MESSAGE_WAL, SEGMENT + 1, 0, 8));
 	assert_false(accepts(MESSAGE_EARLY, SEGMENT - 1, 0, 8));
 	stream.early_agreed = false;
-	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, 8));
+	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT + 8, 8));
 	assert_false(accepts(MESSAGE_CONFIRM, 0, SEGMENT, 0));
 	assert_true(accepts(MESSAGE_WAL, SEGMENT, 0, 8));
 }
@@ -98,7 +97,7 @@ main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test_setup(early_bytes_wait_for_a_confirmation, start_stream),
 		cmocka_unit_test_setup(ordinary_wal_confirms_itself_and_no_more, start_stream),
-		cmocka_unit_test_setup(early_bytes_never_reach_the_last_page, start_stream),
+		cmocka_unit_test_setup(early_bytes_avoid_a_fresh_segment_and_the_last_page, start_stream),
 		cmocka_unit_test_setup(gaps_repeats_and_unasked_messages_are_refused, start_stream),
 		cmocka_unit_test(fields_are_read_in_network_order),
 	};
