@@ -91,22 +91,23 @@ for my $seed (1 .. 2)
 	standbys_follow("a cut while the tail is zeroed, seed $seed", $dead_end);
 }
 
+for my $stalled (0, 1)
 {
-	# Its first part is synced with the segment that it fills.
 	$primary->query('TRUNCATE t');
 	$primary->start_segment($standby);
-	my $next = 'pg_wal/' . $primary->query('SELECT pg_walfile_name(pg_current_wal_lsn() + 1048576)');
-	my $syncs_to_create = -e $primary->data_dir . "/$next" ? 0 : 1;
-	$primary->inject_fault(path => $next, on => 'sync', action => 'stall', skip => $syncs_to_create);
+	$primary->query("SELECT pg_logical_emit_message(true, '', repeat('x', 900000))");
+	my $flushed = $primary->lsn('flush');
+	my $segment = 'pg_wal/' . $primary->query("SELECT pg_walfile_name('$flushed'::pg_lsn + $stalled * 1048576)");
+	my $syncs_to_create = -e $primary->data_dir . "/$segment" ? 0 : 1;
+	$primary->inject_fault(path => $segment, on => 'sync', action => 'stall', skip => $syncs_to_create);
 	my $client = $primary->in_background(
-		"SELECT pg_logical_emit_message(true, '', repeat('x', 1700000)); INSERT INTO t VALUES ('lost')");
+		"SELECT pg_logical_emit_message(true, '', repeat('x', 300000)); INSERT INTO t VALUES ('lost')");
 	$primary->wait_for_fault;
-	$standby->wait_until('SELECT synced_lsn > confirmed_lsn FROM headway.wal_receiver');
+	$standby->wait_until("SELECT synced_lsn > '$flushed'::pg_lsn + 100000 FROM headway.wal_receiver");
 	$primary->lose_unflushed;
 	$client->finish;
-	$dead_end = $standby->received;
 	$primary->start;
-	standbys_follow('a record that crosses segments', $dead_end);
+	standbys_follow('a record that crosses segments, ' . ($stalled ? 'its start' : 'none of it') . ' synced', 0);
 }
 
 for my $damage (

@@ -113,6 +113,53 @@ sub rejoins
 }
 
 {
+	my ($primary, $standby) = new_cluster(1);
+	$primary->query('SELECT pg_switch_wal()');
+	my $boundary = $primary->lsn('flush');
+	$primary->commit_unflushed('first in its segment');
+	is($primary->query('SELECT sent_lsn FROM pg_stat_replication'), $boundary, 'a flush can stall at the start of a segment');
+	$primary->lose_unflushed;
+	$standby->promote;
+	is($standby->rows, '', 'which no fence could find, so nothing goes early there');
+	$standby->stop;
+}
+
+{
+	# The stream breaks when WAL ends in the last 24 bytes of a segment.
+	my ($primary, $standby) = new_cluster(1, wal_retrieve_retry_interval => '1s');
+	$primary->commit_unflushed('first', $standby);
+	$primary->finish_commits;
+	$primary->query(
+		q{DO $$ DECLARE room int; BEGIN
+			LOOP
+				room := 1048576 - (pg_current_wal_insert_lsn() - '0/0') % 1048576;
+				EXIT WHEN room < 6000;
+				PERFORM pg_logical_emit_message(false, '', repeat('x', 4000));
+			END LOOP;
+			PERFORM pg_logical_emit_message(false, '', repeat('x', room - 16 - 54), true);
+		END $$});
+	$primary->wait_for_catchup($standby);
+	my $offset = -s $standby->logfile;
+	signal_receiver($standby, 'TERM');
+	$standby->wait_for_log(qr/started streaming|is ahead of/, $offset);
+	$primary->query("INSERT INTO t VALUES ('acknowledged')");
+	$primary->power_cut;
+	$standby->promote;
+	is($standby->rows, 'acknowledged first', 'no commit is acknowledged beyond a hole');
+	$standby->stop;
+}
+
+{
+	my ($primary, $standby, $other) = new_cluster(2);
+	$primary->commit_unflushed('tail', $standby);
+	$primary->lose_unflushed;
+	$other->promote;
+	$other->stop;
+	like((rewind($other, $standby))[1], qr/source is a standby that may hold unconfirmed WAL/, 'pg_rewind does not copy a tail');
+	$standby->stop;
+}
+
+{
 	# As Patroni does: the crashed leader starts as a standby, and is promoted.
 	my ($primary, $standby) = new_cluster(1);
 	$primary->commit_unflushed('lost', $standby);

@@ -32,8 +32,8 @@ sub start_logical_client
 
 sub polled
 {
-	return $primary->query(
-		"SELECT count(*) FROM pg_logical_slot_get_changes('polled', NULL, NULL) WHERE data LIKE 'table public.t:%'");
+	return $primary->safe_psql('postgres',
+		"SELECT count(*) FROM pg_logical_slot_get_changes('polled', NULL, NULL) WHERE data LIKE 'table public.t:%'", @_);
 }
 
 # Returns once the given number of senders have seen the commit, and are held.
@@ -60,6 +60,7 @@ commit_past_quorum('first', 2);
 is($async->rows, '', 'an async standby is held');
 unlike(-e $decoded ? slurp_file($decoded) : '', qr/first/, 'a logical walsender is held');
 is(polled(), 0, 'the SQL functions are held');
+is(polled(replication => 'database'), 0, 'also on a replication connection');
 is($primary->query("SELECT held FROM headway.wal_senders JOIN pg_stat_replication USING (pid) WHERE application_name = 'sync'"),
 	'f', 'a synchronous candidate is not');
 
@@ -99,6 +100,7 @@ unlike(slurp_file($decoded), qr/shutdown/, 'to a logical client either');
 $primary->start;
 $primary->wait_until('SELECT count(*) = 1 FROM headway.wal_senders WHERE waiting_for_quorum');
 is($async->rows, 'first', 'nor after a restart');
+ok($primary->restart, 'and stops again, though the held standby has more than it was sent');
 $sync->start;
 $primary->wait_for_catchup($_) for $sync, $async;
 
@@ -119,5 +121,35 @@ $async->reload;
 $sync->query("INSERT INTO t VALUES ('promoted')");
 $sync->wait_for_catchup($async);
 is($async->rows, 'first promoted shutdown', 'when the stalled standby is promoted, the held one follows without a rewind');
+
+# A lagging cascade is the quorum of its upstream, once that is promoted.
+my $cascade = $async->new_standby('cascade');
+$cascade->start;
+$async->set(synchronous_standby_names => 'cascade');
+$async->wait_for_catchup($cascade, 'replay', $sync->lsn('flush'));
+my $paused = $cascade->query('SELECT pid FROM pg_stat_wal_receiver');
+kill 'STOP', $paused;
+$sync->query('INSERT INTO t SELECT generate_series(1, 40000)');
+$sync->wait_for_catchup($async);
+$async->promote;
+kill 'CONT', $paused;
+$async->query("INSERT INTO t VALUES ('cascaded')");
+pass('a candidate that connected to a standby is not held after promotion');
+
+# A subscriber that is the whole quorum must be able to add a table under load.
+my $subscriber = Headway::Node->new('subscriber');
+$subscriber->init;
+$subscriber->start;
+$subscriber->query('CREATE TABLE t (what text)');
+$ledger->create_tables($subscriber);
+$sync->query('CREATE PUBLICATION p FOR TABLE t');
+$subscriber->subscribe($sync, 'p');
+$sync->set(synchronous_standby_names => 'subscriber');
+$sync->query('ALTER PUBLICATION p ADD TABLE ledger_accounts, ledger_entries');
+$ledger->start($sync, options => '-c synchronous_commit=local');
+$subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION');
+$subscriber->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
+$ledger->stop;
+pass('table synchronization does not wait for its own subscription');
 
 done_testing();

@@ -43,7 +43,7 @@ sub consume ()
 sub beside_long_transaction ($sql)
 {
 	my $session = $node->background_psql('postgres');
-	$session->query_safe('BEGIN; INSERT INTO t VALUES (1)');
+	$session->query_safe('BEGIN; INSERT INTO t VALUES (1); CREATE TABLE own (id int); DROP TABLE own');
 	$node->query("SET synchronous_commit = off; $sql; CREATE TABLE latest (id int); INSERT INTO probed VALUES (1)");
 	$session->query_safe('INSERT INTO t VALUES (2); INSERT INTO latest VALUES (3); COMMIT');
 	$session->quit;

@@ -104,11 +104,17 @@ suite_core-tap() {
 	shift
 	[ $# -gt 0 ] || set -- "$PATCHED_TREE/$directory"/t/*.pl
 	for file; do
-		if grep "^$directory/t/${file##*/} " t/core_exceptions.txt; then
+		if [ "$directory" != src/test/subscription ] && grep "^$directory/t/${file##*/} " t/core_exceptions.txt; then
 			continue
 		fi
 		files+=("t/${file##*/}")
 	done
+
+	# It has no standbys, and one of its tests counts on reads of WAL files.
+	if [ "$directory" = src/test/subscription ]; then
+		grep -v early_send "$configuration" >"$TMPDIR/subscription.conf"
+		configuration=$TMPDIR/subscription.conf
+	fi
 
 	export TESTDATADIR=$TESTDATADIR/${directory##*/} TESTLOGDIR=$TESTLOGDIR/${directory##*/}
 	as_server_user mkdir "$TESTDATADIR" "$TESTLOGDIR"

@@ -207,7 +207,7 @@ workload(
 	disk => 'real',
 	rounds => 1,
 	lower_is_better => 1,
-	metrics => [ 'MB', 'seconds' ],
+	metrics => ['MB'],
 	variants => [ 'one row', '2 GB transaction', '5 million transactions' ],
 	setup => sub ($run) {
 		my ($publisher, $subscriber) = my @nodes = new_pair($run, shared_buffers => '16MB');
@@ -215,11 +215,11 @@ workload(
 		$subscriber->subscribe($publisher, 'everything', with => 'streaming = off');
 	},
 	measure => sub ($run, $variant) {
-		my $seconds = drain($run, 'on', 'off', "TRUNCATE t; $memory_loads{$variant}");
+		drain($run, 'on', 'off', "TRUNCATE t; $memory_loads{$variant}");
 		my $leader = $run->{subscriber}->query('SELECT pid FROM pg_stat_subscription');
 		my ($kilobytes) = PostgreSQL::Test::Utils::slurp_file("/proc/$leader/status") =~ /VmHWM:\s*(\d+)/;
 		expect_equal('the rows', map { $run->{$_}->query('SELECT count(*) FROM t') } qw(subscriber publisher));
-		return { MB => $kilobytes / 1024, seconds => $seconds };
+		return { MB => $kilobytes / 1024 };
 	});
 
 1;

@@ -1,0 +1,92 @@
+# The pool leaves others their share, and is stock where tables come and go.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::Subscriber;
+use Test::More;
+
+my $publisher = Headway::Subscriber->new_publisher('publisher');
+$publisher->query('CREATE TABLE t (id int); CREATE PUBLICATION chosen FOR TABLE gate, t');
+my $subscriber = Headway::Subscriber->launch(
+	'subscriber', $publisher,
+	max_worker_processes => 8,
+	max_locks_per_transaction => 10,
+	max_connections => 10,
+	max_wal_senders => 0,
+	max_prepared_transactions => 0);
+$subscriber->query('CREATE TABLE t (id int)');
+$subscriber->subscribe($publisher, 'chosen', with => 'binary, disable_on_error');
+
+sub refresh
+{
+	$subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION');
+	$subscriber->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
+	$subscriber->prime;
+	return;
+}
+
+sub publish
+{
+	my ($sql) = @_;
+	$publisher->query($sql);
+	$subscriber->catch_up;
+	return;
+}
+
+refresh();
+publish('INSERT INTO t VALUES (1)');
+$publisher->query('ALTER PUBLICATION chosen DROP TABLE t');
+refresh();
+$subscriber->query('TRUNCATE t');
+publish('ALTER PUBLICATION chosen ADD TABLE t; INSERT INTO t VALUES (2)');
+is($subscriber->query('TABLE t'), '', 'a table that has left the subscription is left alone');
+refresh();
+is($subscriber->contents('t'), $publisher->contents('t'), 'and has each row once when it returns');
+
+$subscriber->query('CREATE TABLE wide (id int) PARTITION BY LIST (id);'
+	  . join '', map { "CREATE TABLE wide_$_ PARTITION OF wide FOR VALUES IN ($_);" } 1 .. 1500);
+$publisher->query('CREATE TABLE wide (id int); ALTER PUBLICATION chosen ADD TABLE wide');
+refresh();
+like($subscriber->error_of('BEGIN; LOCK wide IN SHARE MODE'), qr/out of shared memory/, 'a tree can have more partitions than there are locks');
+$subscriber->query('SELECT headway.reset_stats()');
+publish('INSERT INTO wide VALUES (7)');
+is($subscriber->applied('parallel_transactions'), 1, 'and the pool still applies to it');
+
+{
+	$subscriber->set(wal_receiver_timeout => '2s');
+	$subscriber->prime;
+	my $user = $subscriber->background_psql('postgres');
+	$user->query_safe('BEGIN; LOCK t IN SHARE MODE');
+	$publisher->query('INSERT INTO t VALUES (3)');
+	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_locks WHERE waitstart < now() - interval '2.5s'");
+	$user->quit;
+	$subscriber->wait_until('SELECT count(*) = 3 FROM t');
+	my $unblocked = $subscriber->query('SELECT now()');
+	$subscriber->wait_until("SELECT last_msg_receipt_time > timestamptz '$unblocked' + '1s' FROM pg_stat_subscription");
+	is($subscriber->query('SELECT subenabled FROM pg_subscription'), 't', 'a long lock wait is not taken for a silent publisher');
+	$subscriber->set(wal_receiver_timeout => '60s');
+}
+
+$subscriber->wait_until('SELECT workers FROM headway.apply', 4);
+for my $name (qw(second third))
+{
+	$subscriber->both("CREATE TABLE $name (id int)");
+	$publisher->query("INSERT INTO $name VALUES (1); CREATE PUBLICATION $name FOR TABLE $name");
+	$subscriber->subscribe($publisher, $name, name => $name);
+}
+is($subscriber->query('TABLE second UNION ALL TABLE third'), "1\n1", 'a pool gives slots back for other subscriptions');
+
+$publisher->query('CREATE TABLE names (id text PRIMARY KEY); ALTER PUBLICATION chosen ADD TABLE names');
+$subscriber->query('DROP SUBSCRIPTION second; DROP SUBSCRIPTION third; CREATE TABLE names (id name PRIMARY KEY)');
+refresh();
+like(
+	$subscriber->log_of(
+		sub {
+			$subscriber->backlog("INSERT INTO names VALUES ('fits'); INSERT INTO names VALUES (repeat('x', 100))");
+			$subscriber->wait_until('SELECT NOT subenabled FROM pg_subscription');
+		}),
+	qr/identifier too long.*finished at/s,
+	"a key that cannot be read gives stock's error");
+is($subscriber->query('TABLE names'), 'fits', 'after all before it is applied');
+
+done_testing();
