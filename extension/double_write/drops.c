@@ -27,7 +27,10 @@
 
 typedef struct Drops
 {
-	/* Held shared during a drop.  They take turns, so a checkpoint cannot starve. */
+	/*
+	 * Held shared during a drop.  They take turns, so a checkpoint cannot
+	 * starve.
+	 */
 	LWLock	   *in_progress[2];
 	pg_atomic_uint32 turn;
 
@@ -102,7 +105,10 @@ drops_truncated(SMgrRelation reln, ForkNumber fork, BlockNumber from)
 	if (SmgrIsTemp(reln) || staging_state() == STAGING_OFF)
 		return;
 
-	/* At once, or a crash could mix the old blocks with those that replace them. */
+	/*
+	 * At once, or a crash could mix the old blocks with those that replace
+	 * them.
+	 */
 	home_sync_truncation(reln->smgr_rlocator.locator, fork, from);
 	if (RelFileLocatorSkippingWAL(reln->smgr_rlocator.locator))
 		truncated_without_wal = true;
@@ -144,7 +150,10 @@ drops_settle(void)
 {
 	int			count;
 
-	/* The first wait lets every such drop be listed, the second lets those listed end. */
+	/*
+	 * The first wait lets every such drop be listed, the second lets those
+	 * listed end.
+	 */
 	await_drops_in_progress();
 	SpinLockAcquire(&drops->mutex);
 	count = drops->unsynced_count;
@@ -187,13 +196,17 @@ drops_database(Oid database, bool done)
 		return;
 	if (RecoveryInProgress() && !done)
 	{
-		/* Pages that replay finds missing must not count before it is back here. */
+		/*
+		 * Pages that replay finds missing must not count before it is back
+		 * here.
+		 */
 		XLogFlush(wal_position());
 		FlushDatabaseBuffers(database);
 		stages_empty_log(ERROR);
 	}
 	else if (!done && checkpoint_is_running())
-		let_checkpoint_end();	/* any later one begins after the database's last record */
+		let_checkpoint_end();	/* any later one begins after the database's
+								 * last record */
 	else if (done)
 		staging_cancel(every_relation, InvalidForkNumber, 0);
 }

@@ -120,7 +120,10 @@ hold_limit(XLogRecPtr flushed, bool stopping)
 			await_quorum_at_shutdown(flushed);
 		limit = quorum_flushed();
 
-		/* It has that already, and shutdown waits until it has been sent as much. */
+		/*
+		 * It has that already, and shutdown waits until it has been sent as
+		 * much.
+		 */
 		if (MyWalSnd != NULL && MyWalSnd->kind == REPLICATION_KIND_PHYSICAL && MyWalSnd->state != WALSNDSTATE_STARTUP)
 			limit = Max(limit, MyWalSnd->flush);
 		if (MyWalSnd != NULL)

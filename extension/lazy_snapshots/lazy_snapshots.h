@@ -39,7 +39,8 @@ typedef struct Decoder
 	/* As of the last purge. */
 	struct
 	{
-		bool		was_consistent; /* so no serialized snapshot is restored later */
+		bool		was_consistent; /* so no serialized snapshot is restored
+									 * later */
 		TransactionId xmin;
 		SnapshotNumber oldest;
 	}			purged;

@@ -157,7 +157,10 @@ inspect_members(TableTree *tree)
 			first = false;
 		}
 
-		/* There may be more partitions than locks, and a change invalidates anyway. */
+		/*
+		 * There may be more partitions than locks, and a change invalidates
+		 * anyway.
+		 */
 		table_close(member, AccessShareLock);
 	}
 	return true;
