@@ -16,7 +16,6 @@
 #include "early_send.h"
 #include "state_file.h"
 #include "storage/lwlock.h"
-#include "utils/injection_point.h"
 #include "utils/timestamp.h"
 #include "wal_files.h"
 
@@ -179,7 +178,6 @@ write_fence(void)
 		XLogRegisterData(&fence->target, sizeof(fence->target));
 		XLogInsert(RM_XLOG_ID, XLOG_NOOP);
 		RequestXLogSwitch(false);
-		INJECTION_POINT("headway-fence-switched", NULL);
 	}
 	ereport(LOG,
 			errmsg("skipped WAL from %X/%X to %X/%X, which standbys may hold from before the crash",

@@ -11,7 +11,6 @@
 #include "access/xlog.h"
 #include "access/xlogrecovery.h"
 #include "early_send.h"
-#include "utils/injection_point.h"
 #include "wal_files.h"
 
 static bool
@@ -116,7 +115,6 @@ end_of_wal(void)
 	{
 		ereport(LOG, errmsg("replaying the WAL after %X/%X, which the primary has not confirmed", LSN_FORMAT_ARGS(tail.limit)));
 		tail_begin_promotion();
-		INJECTION_POINT("headway-promotion-begun", NULL);
 	}
 	return true;
 }

@@ -20,7 +20,6 @@
 #include "storage/fd.h"
 #include "storage/ipc.h"
 #include "storage/spin.h"
-#include "utils/injection_point.h"
 #include "utils/memutils.h"
 #include "wal_files.h"
 
@@ -253,7 +252,6 @@ zero_range(const Tail *tail, XLogRecPtr position)
 			report_file_failure(ERROR, "write", path);
 	}
 	pgstat_report_wait_end();
-	INJECTION_POINT("headway-tail-zeroed", NULL);
 	issue_xlog_fsync(fd, tail->segment, tail->timeline);
 	CloseTransientFile(fd);
 }

@@ -14,7 +14,6 @@
 #include "pgstat.h"
 #include "replication/origin.h"
 #include "storage/ipc.h"
-#include "utils/injection_point.h"
 #include "utils/timestamp.h"
 
 /* How often a leader that has no time to spare still flushes and reports. */
@@ -160,7 +159,6 @@ replay(Batch *batch)
 	progress_retire();
 	flush_if_commits_are_durable();
 
-	INJECTION_POINT("headway-apply-replay", NULL);
 	blame_tables(batch);
 	records_apply(pool_buffer() + batch->offset, batch->length);
 	apply_count(SERIAL_REPLAYED, batch->transactions);

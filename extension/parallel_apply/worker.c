@@ -19,7 +19,6 @@
 #include "storage/proc.h"
 #include "tcop/tcopprot.h"
 #include "utils/guc.h"
-#include "utils/injection_point.h"
 #include "utils/inval.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
@@ -228,7 +227,6 @@ prepare_batch(Batch *batch)
 	apply_changes(run);
 	if (!classification_holds(run))
 		return OUTCOME_FAILED;
-	INJECTION_POINT("headway-apply-before-turn", NULL);
 	if (!await_turn(batch))
 		return OUTCOME_STAND_BACK;
 	if (batch->ahead)
@@ -278,7 +276,6 @@ commit_batch(Batch *batch)
 	apply_count(APPLY_BATCHES, 1);
 	if (batch->ahead)
 		apply_count(BATCHES_OUT_OF_ORDER, 1);
-	INJECTION_POINT("headway-apply-committed", NULL);
 }
 
 /* With the lock held. */
