@@ -114,7 +114,12 @@ sub rejoins
 
 {
 	my ($primary, $standby) = new_cluster(1);
-	$primary->query('SELECT pg_switch_wal()');
+
+	# Nothing else may be flushed after the switch: no hint bit, and no snapshot.
+	$primary->query(
+		"CREATE EXTENSION injection_points; SELECT injection_points_attach('skip-log-running-xacts', 'notice');
+		VACUUM (FREEZE); CHECKPOINT; SELECT pg_switch_wal()");
+	$primary->wait_for_catchup($standby);
 	my $boundary = $primary->lsn('flush');
 	$primary->commit_unflushed('first in its segment');
 	is($primary->query('SELECT sent_lsn FROM pg_stat_replication'), $boundary, 'a flush can stall at the start of a segment');
@@ -211,11 +216,11 @@ sub rejoins
 
 {
 	my ($primary, $standby) = new_cluster(1, synchronous_commit => 'remote_write');
-	$standby->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
 	$primary->set_disk(power_cuts => 1, sync_ms => 200);
+	$standby->set_disk(power_cuts => 1, sync_ms => 2000);
 	$primary->query("INSERT INTO t VALUES ('written')");
 	$standby->kill_all;
-	$standby->clear_faults;
+	$standby->set_disk(power_cuts => 1);
 	$primary->power_cut;
 	$standby->start;
 	$standby->promote;

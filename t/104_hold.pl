@@ -70,7 +70,7 @@ pass('a held client that disconnects frees its slot');
 $client = start_logical_client();
 
 my $heard = $async->query('SELECT last_msg_receipt_time FROM pg_stat_wal_receiver');
-$async->set(wal_receiver_timeout => '2s');
+$async->set(wal_receiver_timeout => '4s');
 my $receiver = $async->query('SELECT pid FROM pg_stat_wal_receiver');
 $async->wait_until("SELECT last_msg_receipt_time > '$heard' FROM pg_stat_wal_receiver WHERE pid = $receiver");
 $async->set(wal_receiver_timeout => '60s');

@@ -24,10 +24,16 @@ sub recovers
 	return;
 }
 
+# Until its copy stays in the log: a page that has been synced cannot tear.
 sub change_first_page
 {
-	$node->query('UPDATE t SET version = version + 1 WHERE id = 1');
-	$node->write_out;
+	my $trims;
+	do
+	{
+		$trims = $node->double_writes('log_trims');
+		$node->query('UPDATE t SET version = version + 1 WHERE id = 1');
+		$node->write_out;
+	} until $node->query("SELECT log_trims = $trims AND log_bytes_used < 2^20 FROM headway.double_writes") eq 't';
 	return $node->contents('t');
 }
 

@@ -62,7 +62,7 @@ my @damage = (
 		'is damaged at position',
 		sub {
 			my $tail = unpack 'x40 Q', $good->{ $node->marker };
-			overwrite($node->log_file, 4096 + $tail % 2**23 + 100, 'rot');
+			overwrite($node->log_file, 4096 + $tail + 100, 'rot');
 		}
 	]);
 for my $case (@damage)

@@ -8,7 +8,7 @@ use Headway::Wait;
 use PostgreSQL::Test::Utils;
 use Test::More;
 
-my $node = Headway::DoubleWriter->launch('node', 'pg_headway.double_write_buffers' => '512kB');
+my $node = Headway::DoubleWriter->launch('node', 'pg_headway.double_write_buffers' => '512kB', bgwriter_lru_maxpages => 0);
 my $ledger = Headway::Ledger->new($node, accounts => 10_000);
 my $heap = $node->path_of('ledger_accounts');
 my $heap_pattern = $heap =~ s{.*/base}{base}r;

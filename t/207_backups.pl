@@ -73,7 +73,7 @@ is($pitr->page_problems(restart => 0), '', 'with whole pages');
 	is($ledger->problems($copy) . $copy->page_problems(restart => 0), '', 'and the backup restores');
 }
 
-$node->query('UPDATE ledger_accounts SET balance = balance WHERE account = 1');
+$node->query('CHECKPOINT; UPDATE ledger_accounts SET balance = balance WHERE account = 1');
 $node->write_out;
 $node->crash_and_tear($node->path_of('ledger_accounts'));
 ok( IPC::Run::run(

@@ -140,12 +140,12 @@ prime();
 prime();
 {
 	# The leader is blocked on a full pool for longer than the publisher's patience.
-	$publisher->set(wal_sender_timeout => '2s');
+	$publisher->set(wal_sender_timeout => '4s');
 	my $sender = $publisher->query('SELECT pid FROM pg_stat_replication');
 	$subscriber->hold_at_gate('SELECT');
 	$publisher->query('TRUNCATE u');
 	my $blocked_at = $publisher->query('SELECT now()');
-	$publisher->wait_until("SELECT reply_time > timestamptz '$blocked_at' + '3s' FROM pg_stat_replication WHERE pid = $sender");
+	$publisher->wait_until("SELECT reply_time > timestamptz '$blocked_at' + '5s' FROM pg_stat_replication WHERE pid = $sender");
 	pass('a blocked leader keeps answering');
 	$publisher->set(wal_sender_timeout => '5min');
 	$subscriber->open_gate;

@@ -38,7 +38,7 @@ sub around
 }
 
 around('a plain backlog', '');
-cmp_ok($subscriber->applied('batches'), '<', 100, 'is merged');
+cmp_ok($subscriber->applied('batches'), '<', $subscriber->applied('parallel_transactions'), 'is merged');
 around('a prepared transaction', 'BEGIN;' . small_transactions(1) . "PREPARE TRANSACTION 'p';" . small_transactions() . "COMMIT PREPARED 'p';", 'serial_streamed');
 around('one that is rolled back', 'BEGIN;' . small_transactions(1) . "PREPARE TRANSACTION 'p';" . small_transactions() . "ROLLBACK PREPARED 'p';");
 $subscriber->backlog(sub { $subscriber->query('ALTER SUBSCRIPTION subscriber SET (two_phase = off)') });

@@ -53,12 +53,12 @@ publish('INSERT INTO wide VALUES (7)');
 is($subscriber->applied('parallel_transactions'), 1, 'and the pool still applies to it');
 
 {
-	$subscriber->set(wal_receiver_timeout => '2s');
+	$subscriber->set(wal_receiver_timeout => '4s');
 	$subscriber->prime;
 	my $user = $subscriber->background_psql('postgres');
 	$user->query_safe('BEGIN; LOCK t IN SHARE MODE');
 	$publisher->query('INSERT INTO t VALUES (3)');
-	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_locks WHERE waitstart < now() - interval '2.5s'");
+	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_locks WHERE waitstart < now() - interval '4.5s'");
 	$user->quit;
 	$subscriber->wait_until('SELECT count(*) = 3 FROM t');
 	my $unblocked = $subscriber->query('SELECT now()');

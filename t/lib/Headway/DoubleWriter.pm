@@ -1,4 +1,4 @@
-# A node with double writes on, a small log, and ways to tear its pages.
+# A node with double writes on, and ways to tear its pages.
 package Headway::DoubleWriter;
 
 use strict;
@@ -16,7 +16,7 @@ sub launch
 	$self->init(allows_streaming => 1, %{ delete $settings{init} // {} });
 	$self->configure(
 		'pg_headway.torn_page_protection' => 'double_writes',
-		'pg_headway.double_write_log_size' => '8MB',
+		'pg_headway.double_write_log_size' => '32MB',
 		autovacuum => 'off',
 		checkpoint_timeout => '1h',
 		%settings);
