@@ -73,9 +73,9 @@ is($pitr->page_problems(restart => 0), '', 'with whole pages');
 	is($ledger->problems($copy) . $copy->page_problems(restart => 0), '', 'and the backup restores');
 }
 
-$node->query('CHECKPOINT; UPDATE ledger_accounts SET balance = balance WHERE account = 1');
+$node->query('CREATE TABLE torn AS SELECT 0 AS version; CHECKPOINT; UPDATE torn SET version = 1');
 $node->write_out;
-$node->crash_and_tear($node->path_of('ledger_accounts'));
+$node->crash_and_tear($node->path_of('torn'));
 ok( IPC::Run::run(
 		[ qw(postgres --single -D), $node->data_dir, 'postgres' ],
 		'<' => \"UPDATE ledger_accounts SET balance = balance\nSELECT pages_restored > 0 AND pages_written > 300 AS ran FROM headway.double_writes\n",
