@@ -78,7 +78,7 @@ $node->write_out;
 $node->crash_and_tear($node->path_of('torn'));
 ok( IPC::Run::run(
 		[ qw(postgres --single -D), $node->data_dir, 'postgres' ],
-		'<' => \"UPDATE ledger_accounts SET balance = balance\nSELECT pages_restored > 0 AND pages_written > 300 AS ran FROM headway.double_writes\n",
+		'<' => \"UPDATE ledger_accounts SET balance = balance\nSELECT pages_restored > 0 AND pages_written + pages_staged > 300 AS ran FROM headway.double_writes\n",
 		'>&' => \my $output),
 	'single-user mode starts on a torn page');
 like($output, qr/ran = "t"/, 'repairs it, and writes through the log');

@@ -197,7 +197,7 @@ declare -F "suite_$1" >/dev/null || die "there is no suite \"$1\"; t/README.md l
 "$ROOT/tools/build.sh" "$flavour"
 if [[ " $* " == *" outside "* ]]; then
 	"$ROOT/tools/outside_tools.sh"
-	[[ ${2:-} == *.pl && $* != *debian* ]] || make -s -C "$ROOT" deb
+	[[ ${2:-} == *.pl && $* != *debian_package* ]] || make -s -C "$ROOT" deb
 fi
 if [[ " $* " =~ \ (tap|outside)\  && ! -L $BUILD_DIR/stock ]]; then
 	"$ROOT/tools/server.sh" stock
