@@ -162,8 +162,8 @@ sub backlog_workload ($name, $title, $target, %options)
 }
 
 backlog_workload('durable', 'pgbench -N, durable commits', 20, commits => 'on', transactions => 30_000, few => 1500, demo => 1);
-backlog_workload('default', 'pgbench -N, default commits', 1.2, transactions => 30_000);
-backlog_workload('hot_rows', 'TPC-B, default commits', 1.2, transactions => 20_000, hot_rows => 1);
+backlog_workload('default', 'pgbench -N, default commits', 1.2, transactions => 50_000);
+backlog_workload('hot_rows', 'TPC-B, default commits', 1.2, transactions => 30_000, hot_rows => 1);
 backlog_workload(
 	'uncached', 'pgbench -N into tables that are not cached', 2.5,
 	transactions => 3000,
@@ -203,7 +203,7 @@ my %memory_loads = (
 
 workload(
 	name => 'memory',
-	title => "the leader's peak memory, 16 MB of shared buffers included",
+	title => "the leader's peak resident memory, with the shared memory that it has touched",
 	disk => 'real',
 	rounds => 1,
 	lower_is_better => 1,

@@ -7,7 +7,10 @@ use Headway::Subscriber;
 use Test::More;
 
 my $publisher = Headway::Node->new('publisher', install_path => "$ENV{BUILD_DIR}/outside/postgresql");
-$publisher->init(allows_streaming => 'logical');
+
+# allows_streaming would name settings that older versions lack.
+$publisher->init;
+$publisher->configure(wal_level => 'logical', max_wal_senders => 10);
 $publisher->start;
 note $publisher->query('SELECT version()');
 like($publisher->query('SELECT version()'), qr/Debian \d/, "the publisher is Debian's build");
