@@ -10,7 +10,7 @@ sub early_setup ($run, %options)
 {
 	my $primary = $run->{primary} = $run->node('primary');
 	$primary->init(allows_streaming => 1);
-	$primary->configure(shared_buffers => '512MB', max_wal_size => '4GB', wal_keep_size => '1GB', autovacuum => 'off');
+	$primary->configure(shared_buffers => '512MB', min_wal_size => '1GB', max_wal_size => '4GB', wal_keep_size => '64MB', autovacuum => 'off');
 	$primary->start;
 	$primary->create_extension;
 	$primary->query('CREATE TABLE t (client int, filler text); ALTER TABLE t ALTER filler SET STORAGE PLAIN');
@@ -33,6 +33,9 @@ sub early_setup ($run, %options)
 		$options{kilobytes}
 		? "INSERT INTO t SELECT :client_id, repeat('x', 3950) FROM generate_series(1, $options{kilobytes} / 4);"
 		: "INSERT INTO t VALUES (:client_id, 'x');");
+
+	# A server that has run for a while recycles WAL segments, and creates none.
+	$primary->query("SELECT pg_logical_emit_message(true, '', ''); SELECT pg_switch_wal();" x 30) if $options{kilobytes};
 	return;
 }
 
@@ -41,8 +44,9 @@ sub early_measure ($run, $variant, %options)
 	my ($primary, @standbys) = ($run->{primary}, $run->{standbys}->@*);
 	my $on = $variant eq 'on';
 	$_->set('pg_headway.early_send' => $on ? 'on' : 'off') for $primary, @standbys;
-	$primary->query('TRUNCATE t; CHECKPOINT; SELECT headway.reset_stats()');
 	$primary->wait_for_catchup($_) for @standbys;
+	$primary->query('TRUNCATE t; CHECKPOINT; SELECT headway.reset_stats()');
+	$primary->wait_for_catchup($_), $_->query('CHECKPOINT') for @standbys;
 	$primary->wait_until('SELECT count(*) FROM headway.wal_senders WHERE sends_early', $on ? scalar @standbys : 0);
 
 	local $ENV{PGOPTIONS} = '-c synchronous_commit=' . ($variant eq 'limit' ? 'local' : $options{level} // 'on');

@@ -26,6 +26,7 @@
 /* Core's wake-up misses a flush that ends just as the walsender goes to sleep. */
 #define CONFIRM_CHECK_MS 5
 
+#define FEW_STANDBYS 3
 #define NO_HELLO_SENT (-1)
 
 typedef struct Senders
@@ -166,13 +167,15 @@ page_filled(XLogRecPtr start, XLogRecPtr end)
 /*
  * Commits wait only for synchronous candidates.  The others send early when
  * they happen to be awake, which costs no extra message; if there is no
- * candidate, the first of them is woken like one.
+ * candidate and they are few, the first of them is woken like one.
  */
 static bool
 should_be_eager(void)
 {
 	if (MyWalSnd->sync_standby_priority > 0)
 		return true;
+	if (pg_atomic_read_u32(&shared->early_count) > FEW_STANDBYS)
+		return false;
 	for (int i = 0; i < max_wal_senders; i++)
 		if (sender_at(i)->early && sender_at(i) != self &&
 			(sender_at(i) < self || WalSndCtl->walsnds[i].sync_standby_priority > 0))
