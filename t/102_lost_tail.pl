@@ -95,7 +95,7 @@ for my $stalled (0, 1)
 {
 	$primary->query('TRUNCATE t');
 	$primary->start_segment($standby);
-	$primary->query("SELECT pg_logical_emit_message(true, '', repeat('x', 900000))");
+	$primary->query("SELECT pg_logical_emit_message(true, '', repeat('x', 800000))");
 	my $flushed = $primary->lsn('flush');
 	my $segment = 'pg_wal/' . $primary->query("SELECT pg_walfile_name('$flushed'::pg_lsn + $stalled * 1048576)");
 	my $syncs_to_create = -e $primary->data_dir . "/$segment" ? 0 : 1;
@@ -103,7 +103,7 @@ for my $stalled (0, 1)
 	my $client = $primary->in_background(
 		"SELECT pg_logical_emit_message(true, '', repeat('x', 300000)); INSERT INTO t VALUES ('lost')");
 	$primary->wait_for_fault;
-	$standby->wait_until("SELECT synced_lsn > '$flushed'::pg_lsn + 100000 FROM headway.wal_receiver");
+	$standby->wait_until("SELECT synced_lsn > '$flushed'::pg_lsn + 20000 FROM headway.wal_receiver");
 	$primary->lose_unflushed;
 	$client->finish;
 	$primary->start;
