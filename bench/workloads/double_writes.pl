@@ -9,7 +9,6 @@ use Time::HiRes qw(time);
 
 my $narrow_disk = { sync_ms => 1, megabytes_per_second => 125 };
 my %modes = (off => 'full_pages', lz4 => 'full_pages', on => 'double_writes', unprotected => 'off');
-my @all_modes = qw(off lz4 on unprotected);
 
 sub at_full_speed ($run, $node, $code)
 {
@@ -97,16 +96,21 @@ sub with_wal_chart ($run, $variant)
 	return $result;
 }
 
+my $near_unprotected = { variant => 'on', over => 'unprotected', at_least => 0.9 };
+my $near_stock = { variant => 'on', over => 'off', at_least => 0.9 };
+my %in_all_modes = (disk => $narrow_disk, variants => [qw(off lz4 on unprotected)], targets => [$near_stock]);
+my %by_rate = (%in_all_modes, metrics => [ 'TPS', 'kB of WAL each' ]);
+my %by_time = (%in_all_modes, metrics => [ 'seconds', 'MB of WAL' ], lower_is_better => 1);
+
 sub pgbench_workload ($name, $title, $targets, %options)
 {
 	return workload(
+		%by_rate,
 		name => $name,
 		title => $title,
 		disk => $options{disk} // $narrow_disk,
 		seconds => $options{seconds},
 		demo => $options{demo},
-		metrics => [ 'TPS', 'kB of WAL each' ],
-		variants => \@all_modes,
 		targets => $targets,
 		setup => sub ($run) { load_pgbench($run, protected_node($run, $options{settings}->%*), $run->is_demo ? 30 : 100) },
 		measure => sub ($run, $variant) {
@@ -114,9 +118,6 @@ sub pgbench_workload ($name, $title, $targets, %options)
 		},
 		check => \&balances_agree);
 }
-
-my $near_unprotected = { variant => 'on', over => 'unprotected', at_least => 0.9 };
-my $near_stock = { variant => 'on', over => 'off', at_least => 0.9 };
 
 pgbench_workload(
 	'checkpoints',
@@ -161,13 +162,10 @@ sub sysbench ($run, @arguments)
 for my $test (qw(oltp_write_only oltp_read_write))
 {
 	workload(
+		%by_rate,
 		name => $test,
 		title => "sysbench $test, 16 threads, 128 MB of buffers",
-		disk => $narrow_disk,
 		seconds => 4,
-		metrics => [ 'TPS', 'kB of WAL each' ],
-		variants => \@all_modes,
-		targets => [$near_stock],
 		setup => sub ($run) {
 			my $node = protected_node($run, shared_buffers => '128MB', max_wal_size => '1GB');
 			at_full_speed($run, $node, sub { sysbench($run, '--threads=2', $test, 'prepare') });
@@ -189,13 +187,9 @@ my $fill = 'SELECT i, md5(i::text) || md5((-i)::text), 0 FROM generate_series(1,
 sub bulk_workload ($name, $title, $prepare, $statement)
 {
 	return workload(
+		%by_time,
 		name => $name,
 		title => "$title, and a checkpoint",
-		disk => $narrow_disk,
-		lower_is_better => 1,
-		metrics => [ 'seconds', 'MB of WAL' ],
-		variants => \@all_modes,
-		targets => [$near_stock],
 		setup => sub ($run) {
 			$run->{file} = PostgreSQL::Test::Utils::tempdir() . '/rows';
 			protected_node($run, shared_buffers => '128MB', max_wal_size => '1GB')
@@ -212,13 +206,9 @@ bulk_workload('copy', 'COPY of a million rows', 'TRUNCATE t', 'LOAD');
 bulk_workload('vacuum', 'VACUUM of a million rows, a tenth of them dead', 'TRUNCATE t; LOAD; DELETE FROM t WHERE id % 10 = 0', 'VACUUM t');
 
 workload(
+	%by_time,
 	name => 'replay',
 	title => "a standby replays 10,000 pgbench transactions, 32 MB of buffers, and a restartpoint",
-	disk => $narrow_disk,
-	lower_is_better => 1,
-	metrics => [ 'seconds', 'MB of WAL' ],
-	variants => \@all_modes,
-	targets => [$near_stock],
 	setup => sub ($run) {
 		my $primary = protected_node($run, shared_buffers => '256MB', max_wal_size => '1GB', wal_keep_size => '1GB');
 		load_pgbench($run, $primary, 10);
@@ -254,7 +244,7 @@ workload(
 	name => 'repair',
 	title => 'repair from a full log of 128 MB',
 	disk => $narrow_disk,
-	lower_is_better => 1,
+	no_gains => 1,
 	metrics => [ 'seconds', 'pages', 'MB of log' ],
 	variants => ['on'],
 	setup => sub ($run) {

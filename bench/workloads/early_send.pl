@@ -11,6 +11,7 @@ sub early_setup ($run, %options)
 	my $primary = $run->{primary} = $run->node('primary');
 	$primary->init(allows_streaming => 1);
 	$primary->configure(shared_buffers => '512MB', min_wal_size => '1GB', max_wal_size => '4GB', wal_keep_size => '64MB', autovacuum => 'off');
+	$primary->configure(wal_buffers => $options{wal_buffers}) if $options{wal_buffers};
 	$primary->start;
 	$primary->create_extension;
 	$primary->query('CREATE TABLE t (client int, filler text); ALTER TABLE t ALTER filler SET STORAGE PLAIN');
@@ -76,7 +77,7 @@ sub early_workload ($name, $title, $target, %options)
 		title => $title,
 		disk => $options{disk} // { sync_ms => 2 },
 		seconds => $options{seconds} // 4,
-		demo => $options{demo},
+		%options{qw(demo rounds)},
 		metrics => [ 'TPS', 'median ms', 'p99 ms', '% read from files' ],
 		variants => [ qw(off on), $options{standbys} ? () : 'limit' ],
 		targets => [ { variant => 'on', over => 'off', at_least => $target } ],
@@ -93,9 +94,38 @@ early_workload(
 	kilobytes => 36,
 	level => 'remote_write',
 	delay_ms => 1,
+	rounds => 7,
 	seconds => 3);
-early_workload("local_$_", "one-row inserts, synchronous standby on the same disk, $_ client(s)", 1, clients => $_, disk => 'real')
+early_workload("local_$_", 'one-row inserts, synchronous standby on the same disk, ' . ($_ == 1 ? '1 client' : "$_ clients"), 1, clients => $_, disk => 'real')
   for 1, 8;
 early_workload('standbys_8', 'one-row inserts, 8 asynchronous standbys, 8 clients', 1, clients => 8, standbys => 8);
+
+workload(
+	name => 'memory',
+	title => 'peak resident memory while a standby that has stalled catches up',
+	disk => {},
+	rounds => 1,
+	no_gains => 1,
+	metrics => [ 'walsender MB', 'walreceiver MB' ],
+	variants => [ map { "$_ MB behind" } 64, 1024 ],
+	setup => sub ($run) {
+
+		# The shared pages that a process has touched count as resident.
+		early_setup($run, standbys => 1, wal_buffers => '1MB');
+		$_->set('pg_headway.early_send' => 'on', wal_keep_size => '2GB') for $run->{primary}, $run->{standbys}->@*;
+	},
+	measure => sub ($run, $variant) {
+		my ($primary, $standby) = ($run->{primary}, $run->{standbys}[0]);
+		my ($megabytes) = $variant =~ /(\d+)/;
+		$primary->wait_until('SELECT sends_early FROM headway.wal_senders');
+		my ($sender, $receiver) =
+		  ($primary->query('SELECT pid FROM pg_stat_replication'), $standby->query('SELECT pid FROM pg_stat_wal_receiver'));
+
+		kill 'STOP', $receiver;
+		$primary->query("SELECT pg_logical_emit_message(true, '', repeat('x', 1 << 20)) FROM generate_series(1, $megabytes)");
+		kill 'CONT', $receiver;
+		$primary->wait_for_catchup($standby);
+		return { 'walsender MB' => peak_megabytes($sender), 'walreceiver MB' => peak_megabytes($receiver) };
+	});
 
 1;

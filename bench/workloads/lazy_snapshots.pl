@@ -94,12 +94,13 @@ workload(
 	name => 'growth',
 	title => 'from 3,000 to 100,000 pairs (stock would spill 80 GB there)',
 	disk => 'real',
+	no_gains => 1,
 	lower_is_better => 1,
 	metrics => \@metrics,
 	variants => [ (map { ("off $_", "on $_") } 3000, 10_000, 30_000), 'on 100000' ],
 	targets => [
 		{ variant => 'on 30000', over => 'off 30000', at_least => 40 },
-		{ variant => 'on 100000', over => 'on 10000', at_least => 0.083 }
+		{ variant => 'on 100000', over => 'on 10000', metric => 'seconds', at_most => 12 }
 	],
 	setup => sub ($run) {
 		storm_node($run);

@@ -15,7 +15,7 @@ sub overhead_workload ($name, $title, $prepare, $work, %settings)
 		lower_is_better => 1,
 		metrics => ['instructions each'],
 		variants => [qw(stock loaded)],
-		targets => [ { variant => 'loaded', over => 'stock', at_least => 0.99 } ],
+		targets => [ { variant => 'loaded', over => 'stock', metric => 'instructions each', at_most => 1.01 } ],
 		measure => sub ($run, $variant) {
 			my $node = $run->node($variant);
 			$node->init(allows_streaming => 'logical');

@@ -3,7 +3,6 @@ use v5.36;
 use warnings FATAL => 'all';
 
 use Headway::Bench;
-use PostgreSQL::Test::Utils ();
 
 my $accounts = 1_000_000;
 
@@ -162,7 +161,7 @@ sub backlog_workload ($name, $title, $target, %options)
 }
 
 backlog_workload('durable', 'pgbench -N, durable commits', 20, commits => 'on', transactions => 30_000, few => 1500, demo => 1);
-backlog_workload('default', 'pgbench -N, default commits', 1.2, transactions => 50_000);
+backlog_workload('default', 'pgbench -N, default commits', 1.2, transactions => 100_000);
 backlog_workload('hot_rows', 'TPC-B, default commits', 1.2, transactions => 30_000, hot_rows => 1);
 backlog_workload(
 	'uncached', 'pgbench -N into tables that are not cached', 2.5,
@@ -206,7 +205,7 @@ workload(
 	title => "the leader's peak resident memory, with the shared memory that it has touched",
 	disk => 'real',
 	rounds => 1,
-	lower_is_better => 1,
+	no_gains => 1,
 	metrics => ['MB'],
 	variants => [ 'one row', '2 GB transaction', '5 million transactions' ],
 	setup => sub ($run) {
@@ -217,9 +216,8 @@ workload(
 	measure => sub ($run, $variant) {
 		drain($run, 'on', 'off', "TRUNCATE t; $memory_loads{$variant}");
 		my $leader = $run->{subscriber}->query('SELECT pid FROM pg_stat_subscription');
-		my ($kilobytes) = PostgreSQL::Test::Utils::slurp_file("/proc/$leader/status") =~ /VmHWM:\s*(\d+)/;
 		expect_equal('the rows', map { $run->{$_}->query('SELECT count(*) FROM t') } qw(subscriber publisher));
-		return { MB => $kilobytes / 1024 };
+		return { MB => peak_megabytes($leader) };
 	});
 
 1;

@@ -12,7 +12,7 @@ use Headway::Bench::Run;
 use IPC::Run;
 use PostgreSQL::Test::Utils ();
 
-our @EXPORT = qw(workload pgbench expect_equal);
+our @EXPORT = qw(workload pgbench expect_equal peak_megabytes);
 
 my (@workloads, $loading_feature, $terminal);
 
@@ -39,6 +39,12 @@ sub expect_equal ($what, $got, $expected)
 	die "DATA DIFFERS: $what\n  got:      $got\n  expected: $expected\n"
 	  if $got ne $expected;
 	return;
+}
+
+sub peak_megabytes ($pid)
+{
+	my ($kilobytes) = PostgreSQL::Test::Utils::slurp_file("/proc/$pid/status") =~ /VmHWM:\s*(\d+)/;
+	return $kilobytes / 1024;
 }
 
 sub _latency_percentiles ($directory)
@@ -91,9 +97,9 @@ sub _variants ($workload, $demo)
 }
 
 # Returns the workload's description with its rounds and charts.
-sub _measure ($workload, $demo)
+sub _measure ($workload, $run)
 {
-	my $run = Headway::Bench::Run->new($workload, $demo);
+	my $demo = $run->is_demo;
 	my @variants = _variants($workload, $demo);
 	my %rounds;
 
@@ -109,10 +115,9 @@ sub _measure ($workload, $demo)
 	}
 	$workload->{check}->($run) if $workload->{check};
 	print $terminal "\n";
-	$run->remove_nodes;
 
 	return {
-		$workload->%{qw(feature name title disk metrics lower_is_better targets)},
+		$workload->%{qw(feature name title disk metrics lower_is_better no_gains targets demo)},
 		variants => \@variants,
 		rounds => \%rounds,
 		charts => $run->charts
@@ -130,16 +135,22 @@ sub _run ($mode, $results_directory)
 	  map { "  $_->{feature}/$_->{name}\n" } @workloads
 	  unless @chosen;
 
-	my @results;
+	my (@results, @failed);
 	for my $workload (@chosen)
 	{
-		push @results, _measure($workload, $demo);
-		next if $demo;
+		my $run = Headway::Bench::Run->new($workload, $demo);
+		my $measured = eval { push @results, _measure($workload, $run) };
+		push @failed, "$workload->{feature}/$workload->{name}: $@" unless $measured;
+		$run->remove_nodes;
+		print $terminal " failed\n" unless $measured;
+		next if $demo || !$measured;
 		print $terminal workload_table($results[-1]), "\n";
 		save_result($results_directory, $results[-1],
 			map { $_->{name} }
 			grep { $_->{feature} eq $workload->{feature} } @workloads);
 	}
+	die @failed if @failed;
+	save_headline($results_directory, grep { $_->{demo} } @results) unless $demo || $only || $ENV{BENCH_VARIANTS};
 	print $terminal "\n", demo_table(@results) if $demo;
 	return;
 }

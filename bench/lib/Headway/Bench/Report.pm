@@ -11,12 +11,17 @@ use JSON::PP;
 use List::Util qw(max min);
 use PostgreSQL::Test::Utils qw(slurp_file);
 
-our @EXPORT = qw(demo_table workload_table save_result);
+our @EXPORT = qw(demo_table workload_table save_result save_headline);
 
 sub _values ($result, $variant, $metric)
 {
 	return grep { defined }
 	  map { $_->{$metric} } ($result->{rounds}{$variant} // [])->@*;
+}
+
+sub _rounds ($result)
+{
+	return max map { scalar @$_ } values $result->{rounds}->%*;
 }
 
 sub _median ($result, $variant, $metric)
@@ -27,12 +32,11 @@ sub _median ($result, $variant, $metric)
 	  : undef;
 }
 
-# For the first metric, above 1 is better; for others it is the plain quotient.
-sub _ratio ($result, $variant, $over, $metric = $result->{metrics}[0])
+# The gain, where above 1 is better; or the plain quotient of a named metric.
+sub _ratio ($result, $variant, $over, $metric = undef)
 {
-	my @pair = map { _median($result, $_, $metric) } $variant, $over;
-	@pair = reverse @pair
-	  if $result->{lower_is_better} && $metric eq $result->{metrics}[0];
+	my @pair = map { _median($result, $_, $metric // $result->{metrics}[0]) } $variant, $over;
+	@pair = reverse @pair if $result->{lower_is_better} && !$metric;
 	return defined $pair[0] && $pair[1] ? $pair[0] / $pair[1] : undef;
 }
 
@@ -101,12 +105,15 @@ sub _variant_row ($result, $variant)
 
 sub _target_line ($result, $target)
 {
-	my $metric = $target->{metric} // $result->{metrics}[0];
-	my $ratio = _ratio($result, $target->@{qw(variant over)}, $metric);
+	my $metric = $target->{metric} // 'gain';
+	my $ratio = _ratio($result, $target->@{qw(variant over metric)});
 	return '' unless defined $ratio;
+
+	# A time does not repeat even to the second decimal; a single count does.
+	$ratio = sprintf _rounds($result) == 1 ? '%.3f' : '%.2f', $ratio;
 	my ($least, $most) = $target->@{qw(at_least at_most)};
 	return sprintf "- %s over %s, %s: %s; the target, %s, is %s.\n",
-	  $target->@{qw(variant over)}, $metric, _times($ratio),
+	  $target->@{qw(variant over)}, $metric, "${ratio}x",
 	  defined $least ? "at least ${least}x" : "at most ${most}x",
 	  (defined $least ? $ratio >= $least : $ratio <= $most) ? 'met' : 'missed';
 }
@@ -114,14 +121,16 @@ sub _target_line ($result, $target)
 sub workload_table ($result)
 {
 	my ($first, @others) = $result->{metrics}->@*;
-	my $rounds = max map { scalar @$_ } values $result->{rounds}->%*;
+	my $rounds = _rounds($result);
 	my $targets = join '',
 	  map { _target_line($result, $_) } ($result->{targets} // [])->@*;
+	my @rows = ([ 'variant', $first, 'spread', 'gain', @others ], map { _variant_row($result, $_) } $result->{variants}->@*);
+
+	if ($result->{no_gains}) { splice @$_, 3, 1 for @rows }
+	if ($rounds == 1) { splice @$_, 2, 1 for @rows }
 	return ucfirst(_disk_name($result->{disk}))
-	  . "; medians of $rounds rounds.\n\n"
-	  . _table(
-		[ 'variant', $first, 'spread', 'gain', @others ],
-		map { _variant_row($result, $_) } $result->{variants}->@*)
+	  . ($rounds == 1 ? "; one round.\n\n" : "; medians of $rounds rounds.\n\n")
+	  . _table(@rows)
 	  . ($targets && "\n$targets");
 }
 
@@ -145,6 +154,7 @@ sub _csv_lines ($result)
 sub _bars ($result)
 {
 	my ($base, @others) = $result->{variants}->@*;
+	return if $result->{no_gains};
 	return map { [ "$result->{name}: $_", $_, _ratio($result, $_, $base) ] }
 	  grep { _ratio($result, $_, $base) } @others;
 }
@@ -154,6 +164,13 @@ sub _write ($path, @text)
 	open my $file, '>', $path or die "could not write $path: $!\n";
 	print $file @text;
 	close $file or die "could not write $path: $!\n";
+	return;
+}
+
+sub save_headline ($results_directory, @results)
+{
+	_write("$results_directory/gains.svg",
+		ratio_chart(map { [ $_->{feature} =~ tr/_/ /r, 'on', _ratio($_, 'on', 'off') ] } @results));
 	return;
 }
 
