@@ -89,7 +89,7 @@ for my $seed (seeds(10, 500))
 	$ledger->stop;
 	rand() < 0.5 ? fail_over() : restart_primary() if $primary_is_down;
 
-	$primary->wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE query LIKE 'WITH credit%'");
+	$ledger->wait_until_settled($primary);
 	$primary->query("INSERT INTO t VALUES ('round $seed')");
 	$primary->wait_for_catchup($_, 'replay', $primary->lsn('flush')) for @standbys;
 	$bytes_discarded += $_->counter('wal_receiver', 'bytes_discarded') for @standbys;

@@ -34,7 +34,7 @@ $ledger->wait_for_commits(300);
 $node->backup('incremental', backup_options => [ '--incremental', $node->backup_dir . '/full/backup_manifest' ]);
 $ledger->wait_for_commits(300);
 $ledger->stop;
-$node->wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE query LIKE 'WITH credit%'");
+$ledger->wait_until_settled($node);
 my $at_target = $node->contents(@tables);
 $node->query("SELECT pg_create_restore_point('target'); UPDATE ledger_accounts SET filler = ''");
 my $segment = $node->query('SELECT pg_walfile_name(pg_switch_wal())');

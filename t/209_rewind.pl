@@ -74,7 +74,7 @@ $ledger->stop;
 is_deeply([ glob $old->state_file('*') ], [], "none of pg_headway's files is copied");
 
 $old->start;
-$new->wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE query LIKE 'WITH credit%'");
+$ledger->wait_until_settled($new);
 $new->wait_for_catchup($old);
 is($old->contents(@tables), $new->contents(@tables), 'the old primary rejoins');
 is($old->page_problems, '', 'with whole pages');

@@ -89,4 +89,17 @@ like(
 	"a key that cannot be read gives stock's error");
 is($subscriber->query('TABLE names'), 'fits', 'after all before it is applied');
 
+my $cramped = Headway::Subscriber->launch('cramped', $publisher, dynamic_shared_memory_type => 'mmap');
+my $segments = $cramped->data_dir . '/pg_dynshmem';
+$publisher->query('CREATE PUBLICATION one FOR TABLE t');
+$cramped->query('CREATE TABLE t (id int)');
+chmod 0500, $segments or die "could not chmod $segments: $!";
+$cramped->subscribe($publisher, 'one', with => 'copy_data = off');
+$publisher->query('INSERT INTO t VALUES (4)');
+$publisher->wait_for_catchup('cramped');
+is($cramped->query('TABLE t'), 4, 'without shared memory for a pool, rows still arrive');
+is($cramped->applied('serial_no_pool'), 1, 'serially');
+like($cramped->status_detail, qr/shared memory/, 'and the status says why');
+chmod 0700, $segments or die "could not chmod $segments: $!";
+
 done_testing();

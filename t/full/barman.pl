@@ -74,8 +74,7 @@ archive_all();
 command_ok([ @barman, 'backup', 'primary' ], 'a backup under load');
 $ledger->wait_for_commits(500);
 $ledger->stop;
-$primary->wait_until(
-	"SELECT count(*) = 0 FROM pg_stat_activity WHERE query LIKE 'WITH credit%'");
+$ledger->wait_until_settled($primary);
 my $at_point = $primary->contents(@tables);
 $primary->query("SELECT pg_create_restore_point('point')");
 

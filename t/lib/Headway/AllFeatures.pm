@@ -104,8 +104,7 @@ sub nodes_are_equal
 	my ($primary, @followers) = $self->nodes;
 
 	# A commit that was in flight may still be waiting for the standby.
-	$primary->wait_until(
-		"SELECT count(*) = 0 FROM pg_stat_activity WHERE query LIKE 'WITH credit%'");
+	$self->ledger->wait_until_settled($primary);
 	$primary->wait_for_catchup($_->name, 'replay', $primary->lsn('flush')) for @followers;
 	is($self->ledger->problems($_), '', $_->name . " has every commit $when") for $self->nodes;
 	is($_->contents(@tables), $primary->contents(@tables), $_->name . " equals the primary $when")

@@ -150,6 +150,19 @@ sub stop
 	return;
 }
 
+=item $ledger->wait_until_settled($node)
+
+After C<stop>, waits until no transaction of the clients' is in flight.
+
+=cut
+
+sub wait_until_settled
+{
+	my ($self, $node) = @_;
+	$node->wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE query LIKE 'WITH credit%'");
+	return;
+}
+
 =item $ledger->problems($node, acknowledged => 1)
 
 What is wrong on that node, or '': acknowledged entries that are missing, gaps
