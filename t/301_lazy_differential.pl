@@ -93,7 +93,7 @@ sub add_up_and_drop_twins ()
 	return;
 }
 
-for my $seed (seeds(10, 1000))
+for my $seed (seeds(10, 1000, 21, 112))
 {
 	my $unlocked = $seed % 2;
 	my $history = Headway::Decoding::History->new(
@@ -126,6 +126,7 @@ for my $seed (seeds(10, 1000))
 	{
 		compare_committed($seed, $plugin, 0, \%streamed,
 			$plugin eq 'catalog_probe' ? { %streamed, toggle => 1 } : ());
+		next if !$unlocked && $history->rolls_back_prepared_ddl;
 		compare_committed($seed, $plugin, 1, \%streamed,
 			$uncertain && !$unlocked ? { memory => '64kB' } : ());
 	}

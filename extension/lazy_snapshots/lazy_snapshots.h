@@ -46,6 +46,7 @@ typedef struct Decoder
 	}			purged;
 
 	MessageLog	log;
+	bool		reading_file;	/* stays set if a read of the log fails */
 	bool		has_deferred;	/* ever */
 	bool		may_be_stale;	/* false if no transaction is marked */
 
@@ -62,7 +63,6 @@ typedef struct Decoder
 	struct
 	{
 		bool		active;
-		bool		reading_log;
 		LogPosition start;
 		LogPosition reached;
 	}			replay;

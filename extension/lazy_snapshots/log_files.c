@@ -80,10 +80,13 @@ write_chunk(void *owner, uint64 number, const MessageChunk *chunk)
 static void
 read_chunk(void *owner, uint64 number, MessageChunk *chunk)
 {
+	Decoder    *decoder = owner;
 	char		path[MAXPGPATH];
-	int			file = open_chunk(path, owner, number, O_RDONLY);
+	int			file;
 	ssize_t		length;
 
+	decoder->reading_file = true;
+	file = open_chunk(path, owner, number, O_RDONLY);
 	pgstat_report_wait_start(WAIT_EVENT_REORDER_BUFFER_READ);
 	length = pg_pread(file, chunk, sizeof(*chunk), offset_of_chunk(number));
 	pgstat_report_wait_end();
@@ -98,6 +101,7 @@ read_chunk(void *owner, uint64 number, MessageChunk *chunk)
 				errmsg("file \"%s\" is shorter than it was written", path),
 				errhint("Decode again; the file is then made anew from WAL."));
 	close_chunk(path, file);
+	decoder->reading_file = false;
 }
 
 static void

@@ -26,14 +26,6 @@ end_of_others(const Decoder *decoder, const ReorderBufferTXN *txn)
 	return txn->xid == decoder->committer ? decoder->committer_start : decoder->log.end;
 }
 
-static void
-execute_messages(Decoder *decoder, LogPosition from, LogPosition to)
-{
-	decoder->replay.reading_log = true;
-	message_log_read(&decoder->log, from, to, LocalExecuteInvalidationMessage);
-	decoder->replay.reading_log = false;
-}
-
 /* Moving on to a snapshot executes the messages of the commits passed over. */
 void
 replay_catch_up(ReorderBuffer *rb, ReorderBufferTXN *txn, Snapshot snapshot, XLogRecPtr lsn)
@@ -44,7 +36,7 @@ replay_catch_up(ReorderBuffer *rb, ReorderBufferTXN *txn, Snapshot snapshot, XLo
 	if (XLogRecPtrIsInvalid(lsn))
 	{
 		decoder->replay.active = decoder->has_deferred;
-		decoder->replay.reading_log = false;
+		decoder->reading_file = false;
 		decoder->replay.start = decoder->replay.reached = goal;
 		return;
 	}
@@ -54,7 +46,7 @@ replay_catch_up(ReorderBuffer *rb, ReorderBufferTXN *txn, Snapshot snapshot, XLo
 	{
 		LogPosition step_end = Min(goal, decoder->replay.reached + MESSAGES_PER_STEP);
 
-		execute_messages(decoder, decoder->replay.reached, step_end);
+		message_log_read(&decoder->log, decoder->replay.reached, step_end, LocalExecuteInvalidationMessage);
 		decoder->replay.reached = step_end;
 		if (step_end < goal)
 		{
@@ -100,10 +92,10 @@ replay_clean_caches(ReorderBuffer *rb, ReorderBufferTXN *txn, bool failed)
 	{
 		if (txn->ninvalidations_distributed + (end - start) >= max_distributed_invalidations)
 			mark_overflowed(txn);
-		else if (decoder->replay.reading_log)
+		else if (decoder->reading_file)
 			InvalidateSystemCaches();
 		else
-			execute_messages(decoder, start, end);
+			message_log_read(&decoder->log, start, end, LocalExecuteInvalidationMessage);
 	}
 	decoder->replay.active = false;
 

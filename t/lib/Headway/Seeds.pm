@@ -9,11 +9,12 @@ use Exporter 'import';
 
 our @EXPORT = qw(seeds);
 
-# 1..$few, 1..$many in a full run, or what SEEDS names: "7" or "100-199".
+# 1..$few and those that once found a fault, 1..$many in a full run, or what
+# SEEDS names: "7" or "100-199".
 sub seeds
 {
-	my ($few, $many) = @_;
-	return (1 .. ($ENV{FULL_RUN} ? $many : $few)) unless length $ENV{SEEDS};
+	my ($few, $many, @once_failed) = @_;
+	return $ENV{FULL_RUN} ? (1 .. $many) : (1 .. $few, @once_failed) unless length $ENV{SEEDS};
 
 	my ($first, $last) = $ENV{SEEDS} =~ /^(\d+)(?:-(\d+))?$/;
 	$last //= $first;

@@ -61,6 +61,13 @@ sub rolls_back_prepared ($self)
 	return $self->{rolls_back_prepared};
 }
 
+# Stock may then drop a transaction's DDL for want of memory, keep the rows of
+# its subtransactions, and fail on them at PREPARE.
+sub rolls_back_prepared_ddl ($self)
+{
+	return $self->{rolls_back_prepared_ddl};
+}
+
 sub _run ($self, $session, $sql)
 {
 	push $self->{statements}->@*, "SELECT dblink_exec('$session', \$q\$$sql\$q\$)";
@@ -221,6 +228,7 @@ sub _log_running ($self, $session, $txn)
 
 sub _savepoint ($self, $session, $txn)
 {
+	$txn->{has_savepoints} = 1;
 	return $self->_run($session, 'SAVEPOINT p' . ++$txn->{depth})
 	  if !$txn->{depth} || rand() < 0.5;
 	my $level = 1 + int rand $txn->{depth};
@@ -246,6 +254,7 @@ sub _finish_prepared ($self, $session, $unused)
 	my $txn = shift $self->{prepared}->@* or return;
 	my $how = _pick(qw(COMMIT COMMIT COMMIT ROLLBACK));
 	$self->{rolls_back_prepared} ||= $how eq 'ROLLBACK';
+	$self->{rolls_back_prepared_ddl} ||= $how eq 'ROLLBACK' && $txn->{has_ddl} && $txn->{has_savepoints};
 	$self->_unlock($txn);
 	return $self->_run($session, "$how PREPARED '$txn->{name}'");
 }
@@ -288,7 +297,9 @@ sub _step ($self)
 		$self->{open}{$session} = { name => 'txn' . ++$self->{counter}, depth => 0 };
 		$self->_run($session, 'BEGIN');
 	}
-	return _weighted(@in_transaction)->($self, $session, $self->{open}{$session});
+	my ($txn, $action) = ($self->{open}{$session}, _weighted(@in_transaction));
+	$txn->{has_ddl} ||= grep { $action == $_ } \&_alter, \&_recreate, \&_create_and_drop;
+	return $action->($self, $session, $txn);
 }
 
 # The script, which ends with no transaction open.  It prints a WAL position
