@@ -89,12 +89,14 @@ like(
 	"a key that cannot be read gives stock's error");
 is($subscriber->query('TABLE names'), 'fits', 'after all before it is applied');
 
-my $cramped = Headway::Subscriber->launch('cramped', $publisher, dynamic_shared_memory_type => 'mmap');
+my $cramped = Headway::Subscriber->launch('cramped', $publisher, dynamic_shared_memory_type => 'mmap', 'pg_headway.apply_workers' => 0);
 my $segments = $cramped->data_dir . '/pg_dynshmem';
 $publisher->query('CREATE PUBLICATION one FOR TABLE t');
 $cramped->query('CREATE TABLE t (id int)');
-chmod 0500, $segments or die "could not chmod $segments: $!";
 $cramped->subscribe($publisher, 'one', with => 'copy_data = off');
+chmod 0500, $segments or die "could not chmod $segments: $!";
+$cramped->set('pg_headway.apply_workers' => 4);
+$cramped->wait_for_log(qr/WARNING: .* shared memory segment/);
 $publisher->query('INSERT INTO t VALUES (4)');
 $publisher->wait_for_catchup('cramped');
 is($cramped->query('TABLE t'), 4, 'without shared memory for a pool, rows still arrive');

@@ -23,13 +23,16 @@
 /* Shorter than the publisher takes to fill a socket's buffer. */
 #define BACKLOG_NAP_US		400
 
+/* A busy publisher pauses for this many naps without having reached its end. */
+#define BACKLOG_NAPS		12
+
 #define POOL_RETRY_MS		60000
 
 static bool subscription_may_have_changed = false;
 static TimestampTz pool_reload_time;
 static TimestampTz pool_failed_at = 0;
 static Obstacle order_obstacle;
-static bool backlog_is_arriving = false;
+static int	backlog_naps_left = 0;
 static bool in_stream_block = false;
 
 static void
@@ -178,6 +181,7 @@ begin_transaction(StringInfo message)
 {
 	StringInfoData body = *message;
 	LogicalRepBeginData begin;
+	bool		is_backlog;
 
 	if (!adjust_pool())
 	{
@@ -187,7 +191,9 @@ begin_transaction(StringInfo message)
 	}
 	pq_getmsgbyte(&body);
 	logicalrep_read_begin(&body, &begin);
-	backlog_is_arriving = TimestampDifferenceExceeds(begin.committime, MyLogicalRepWorker->last_send_time, BACKLOG_AGE_MS);
+	is_backlog = TimestampDifferenceExceeds(begin.committime, MyLogicalRepWorker->last_send_time, BACKLOG_AGE_MS);
+	backlog_naps_left = is_backlog ? BACKLOG_NAPS : 0;
+	pool_set_backlog(is_backlog);
 	return batcher_append(message);
 }
 
@@ -253,7 +259,7 @@ leader_message(StringInfo message)
 static void
 let_backlog_gather(void)
 {
-	backlog_is_arriving = false;
+	backlog_naps_left--;
 	pgstat_report_wait_start(apply_waits.backlog);
 	pg_usleep(BACKLOG_NAP_US);
 	pgstat_report_wait_end();
@@ -263,7 +269,7 @@ let_backlog_gather(void)
 bool
 leader_idle(bool stream_ended)
 {
-	bool		promptly = !backlog_is_arriving || stream_ended;
+	bool		promptly = backlog_naps_left == 0 || stream_ended;
 
 	if (!in_remote_transaction && !in_stream_block && !batcher_has_partial())
 	{
@@ -276,6 +282,8 @@ leader_idle(bool stream_ended)
 		batcher_drain();
 	else if (pool != NULL)
 	{
+		pool_set_backlog(!promptly);
+
 		/* While others are queued, no worker would take it: let it grow. */
 		progress_tend();
 		if (promptly && pool->schedule.queued == 0)

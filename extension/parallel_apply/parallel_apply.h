@@ -116,6 +116,7 @@ typedef struct Pool
 	uint32		buffer_size;
 
 	LWLock		lock;			/* for all below */
+	bool		backlog;		/* more is arriving, so latency is no concern */
 	bool		closing;		/* only batches that close a gap go on */
 	bool		abandoned;		/* not even those */
 	PoolWorker	workers[MAX_APPLY_WORKERS];
@@ -131,6 +132,7 @@ extern int	pool_recruit(void);
 extern bool pool_crowds_out_others(void);
 extern void pool_destroy(void);
 extern void pool_wake_for_work(void);
+extern void pool_set_backlog(bool backlog);
 extern void pool_wake_all(void);
 extern void pool_wake(ProcNumber process);
 extern TransactionId subscription_version(Oid subscription);

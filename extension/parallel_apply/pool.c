@@ -25,6 +25,8 @@
 #define RECRUIT_INTERVAL_MS		2000
 #define POLL_MS					10
 
+#define BACKLOG_SLACK_BATCHES	16
+
 Pool	   *pool = NULL;
 
 static dsm_segment *segment;
@@ -53,6 +55,10 @@ pool_wake(ProcNumber process)
 void
 pool_wake_for_work(void)
 {
+	/* Workers that keep up need no help, which would only compete for CPUs. */
+	if (pool->backlog && pool->schedule.running > 0 && pool->schedule.queued < BACKLOG_SLACK_BATCHES)
+		return;
+
 	for (int i = 0; i < pool->size && pool->schedule.queued > 0; i++)
 	{
 		if (!pool->workers[i].idle)
@@ -64,6 +70,18 @@ pool_wake_for_work(void)
 		}
 		return;
 	}
+}
+
+/* In the leader.  It must be false before the leader waits for anything. */
+void
+pool_set_backlog(bool backlog)
+{
+	if (pool->backlog == backlog)
+		return;
+	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
+	pool->backlog = backlog;
+	pool_wake_for_work();
+	LWLockRelease(&pool->lock);
 }
 
 /* With the lock held. */
@@ -299,6 +317,7 @@ pool_destroy(void)
 		return;
 
 	HOLD_INTERRUPTS();
+	pool_set_backlog(false);
 	announce(&pool->closing);
 	await(gaps_are_settled, CLOSE_GAPS_PATIENCE_MS, apply_waits.pool_stop);
 

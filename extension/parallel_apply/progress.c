@@ -207,6 +207,7 @@ sleep_and_tend(void)
 	static TimestampTz last_report = 0;
 	TimestampTz now = GetCurrentTimestamp();
 
+	pool_set_backlog(false);
 	progress_flush(false);
 	if (TimestampDifferenceExceeds(last_report, now, BUSY_REPORT_MS))
 	{

@@ -6,6 +6,8 @@
 
 #include "schedule.h"
 
+#define WARM_BYTES (1024 * 1024)
+
 /* When the names run out, the oldest one widens to all batches up to it. */
 void
 prerequisites_add(Prerequisites *after, BatchNumber number)
@@ -149,6 +151,10 @@ schedule_find_space(Schedule *schedule, BatchNumber first_kept,
 
 	if (last->offset < first->offset)
 		return length <= first->offset - end ? (int64) end : -1;
+
+	/* Wrapping early keeps to memory that is mapped and cached. */
+	if (first->offset >= Max(WARM_BYTES, 2 * ((uint64) end - first->offset + length)))
+		return 0;
 	if (length <= buffer_size - end)
 		return end;
 	return length <= first->offset ? 0 : -1;

@@ -122,17 +122,18 @@ random_histories_keep_their_order(void **state)
 static void
 buffer_space_is_never_shared(void **state)
 {
+	const uint32 size = 4 * 1024 * 1024;
 	BatchNumber first_kept = 1;
 
 	schedule_init(&schedule);
 	for (int i = 0; i < 10000; i++)
 	{
-		Batch		batch = {.length = 1 + random_below(500)};
+		Batch		batch = {.length = 1 + random_below(i / 1000 % 2 ? size / 2 : size / 200)};
 		int64		offset;
 
-		while ((offset = schedule_find_space(&schedule, first_kept, 1000, batch.length)) < 0)
+		while ((offset = schedule_find_space(&schedule, first_kept, size, batch.length)) < 0)
 			schedule_set_state(&schedule, schedule_batch(&schedule, first_kept++), BATCH_COMMITTED);
-		assert_in_range(offset, 0, 1000 - batch.length);
+		assert_in_range(offset, 0, size - batch.length);
 		for (BatchNumber number = first_kept; number < schedule.next; number++)
 		{
 			const Batch *kept = schedule_batch(&schedule, number);
