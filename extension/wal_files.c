@@ -14,22 +14,22 @@
 
 /* A recycled segment has the addresses of its former life. */
 static bool
-wal_has_page(TimeLineID timeline, XLogRecPtr page)
+wal_has_segment(TimeLineID timeline, XLogSegNo segment)
 {
 	char		path[MAXPGPATH];
 	XLogPageHeaderData header;
 	ssize_t		length;
 	int			fd;
 
-	XLogFilePath(path, timeline, page / wal_segment_size, wal_segment_size);
+	XLogFilePath(path, timeline, segment, wal_segment_size);
 	fd = BasicOpenFile(path, O_RDONLY | PG_BINARY);
 	if (fd < 0)
 		return errno != ENOENT && report_file_failure(ERROR, "open", path);
-	length = pg_pread(fd, &header, sizeof(header), XLogSegmentOffset(page, wal_segment_size));
+	length = pg_pread(fd, &header, sizeof(header), 0);
 	close_keeping_errno(fd);
 	if (length < 0)
 		return report_file_failure(ERROR, "read", path);
-	return length == sizeof(header) && header.xlp_magic == XLOG_PAGE_MAGIC && header.xlp_pageaddr == page;
+	return length == sizeof(header) && header.xlp_magic == XLOG_PAGE_MAGIC && header.xlp_pageaddr == segment * wal_segment_size;
 }
 
 bool
@@ -50,7 +50,7 @@ wal_last_segment(TimeLineID *timeline, XLogSegNo *segment)
 		XLogFromFileName(entry->d_name, &file_timeline, &file_segment, wal_segment_size);
 		if ((wanted != 0 && file_timeline != wanted) ||
 			(found && (file_timeline < *timeline || (file_timeline == *timeline && file_segment < *segment))) ||
-			!wal_has_page(file_timeline, file_segment * wal_segment_size))
+			!wal_has_segment(file_timeline, file_segment))
 			continue;
 		found = true;
 		*timeline = file_timeline;
@@ -116,7 +116,7 @@ wal_valid_end(TimeLineID timeline)
 		return end;
 
 	/* No whole record need start in the last segments. */
-	for (; end == InvalidXLogRecPtr && segment > 0 && wal_has_page(timeline, segment * wal_segment_size); segment--)
+	for (; end == InvalidXLogRecPtr && segment > 0 && wal_has_segment(timeline, segment); segment--)
 		end = read_to_end(timeline, segment * wal_segment_size);
 	return end;
 }

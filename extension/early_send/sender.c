@@ -23,8 +23,12 @@
 /* A large transaction's WAL is sent ahead in pieces of this size. */
 #define EARLY_PIECE_BYTES (128 * 1024)
 
-/* Core's wake-up misses a flush that ends just as the walsender goes to sleep. */
-#define CONFIRM_CHECK_MS 5
+/*
+ * Core's wake-up misses a flush that ends just as the walsender goes to sleep.
+ * That is urgent only where commits may be waiting.
+ */
+#define EAGER_CONFIRM_CHECK_MS 5
+#define CONFIRM_CHECK_MS 100
 
 #define FEW_STANDBYS 3
 #define NO_HELLO_SENT (-1)
@@ -223,7 +227,7 @@ check_again_soon(void)
 	if (timer == MAX_TIMEOUTS)
 		timer = RegisterTimeout(USER_TIMEOUT, wake_only);
 	if (!get_timeout_active(timer))
-		enable_timeout_after(timer, CONFIRM_CHECK_MS);
+		enable_timeout_after(timer, self->eager ? EAGER_CONFIRM_CHECK_MS : CONFIRM_CHECK_MS);
 }
 
 static XLogRecPtr
