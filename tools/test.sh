@@ -191,7 +191,14 @@ if [ "${1:-}" = full ]; then
 	set -- "${ci_suites[@]}" outside world world-on sanitize
 fi
 [ $# -gt 0 ] || set -- "${ci_suites[@]}"
-declare -F "suite_$1" >/dev/null || die "there is no suite \"$1\"; t/README.md lists them"
+if [[ $1 == core-tap || ${2:-} == *.pl ]]; then
+	suites=("$1") arguments=("${@:2}")
+else
+	suites=("$@") arguments=()
+fi
+for suite in "${suites[@]}"; do
+	declare -F "suite_$suite" >/dev/null || die "there is no suite \"$suite\"; t/README.md lists them"
+done
 
 "$ROOT/tools/packages.sh" build test
 "$ROOT/tools/build.sh" "$flavour"
@@ -204,13 +211,9 @@ if [[ " $* " =~ \ (tap|outside)\  && ! -L $BUILD_DIR/stock ]]; then
 fi
 open_sandbox "$flavour"
 
-if [[ $1 == core-tap || ${2:-} == *.pl ]]; then
-	run_suite "$@"
-else
-	for suite; do
-		run_suite "$suite"
-	done
-fi
+for suite in "${suites[@]}"; do
+	run_suite "$suite" "${arguments[@]}"
+done
 for directory in "${core_tap_suites[@]}"; do
 	run_suite core-tap "$directory"
 done
