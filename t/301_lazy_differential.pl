@@ -126,7 +126,7 @@ for my $seed (seeds(10, 1000, 21, 112))
 	{
 		compare_committed($seed, $plugin, 0, \%streamed,
 			$plugin eq 'catalog_probe' ? { %streamed, toggle => 1 } : ());
-		next if !$unlocked && $history->rolls_back_prepared_ddl;
+		next if !$unlocked && $history->rolls_back_prepared_savepoints;
 		compare_committed($seed, $plugin, 1, \%streamed,
 			$uncertain && !$unlocked ? { memory => '64kB' } : ());
 	}

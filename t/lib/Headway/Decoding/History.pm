@@ -61,11 +61,11 @@ sub rolls_back_prepared ($self)
 	return $self->{rolls_back_prepared};
 }
 
-# Stock may then drop a transaction's DDL for want of memory, keep the rows of
-# its subtransactions, and fail on them at PREPARE.
-sub rolls_back_prepared_ddl ($self)
+# For want of memory, stock may then drop what the transaction knows of DDL, keep
+# the rows of its subtransactions, and fail on them at PREPARE.
+sub rolls_back_prepared_savepoints ($self)
 {
-	return $self->{rolls_back_prepared_ddl};
+	return $self->{rolls_back_prepared_savepoints};
 }
 
 sub _run ($self, $session, $sql)
@@ -254,7 +254,7 @@ sub _finish_prepared ($self, $session, $unused)
 	my $txn = shift $self->{prepared}->@* or return;
 	my $how = _pick(qw(COMMIT COMMIT COMMIT ROLLBACK));
 	$self->{rolls_back_prepared} ||= $how eq 'ROLLBACK';
-	$self->{rolls_back_prepared_ddl} ||= $how eq 'ROLLBACK' && $txn->{has_ddl} && $txn->{has_savepoints};
+	$self->{rolls_back_prepared_savepoints} ||= $how eq 'ROLLBACK' && $txn->{has_savepoints};
 	$self->_unlock($txn);
 	return $self->_run($session, "$how PREPARED '$txn->{name}'");
 }
@@ -297,9 +297,7 @@ sub _step ($self)
 		$self->{open}{$session} = { name => 'txn' . ++$self->{counter}, depth => 0 };
 		$self->_run($session, 'BEGIN');
 	}
-	my ($txn, $action) = ($self->{open}{$session}, _weighted(@in_transaction));
-	$txn->{has_ddl} ||= grep { $action == $_ } \&_alter, \&_recreate, \&_create_and_drop;
-	return $action->($self, $session, $txn);
+	return _weighted(@in_transaction)->($self, $session, $self->{open}{$session});
 }
 
 # The script, which ends with no transaction open.  It prints a WAL position
