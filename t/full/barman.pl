@@ -40,7 +40,7 @@ append_to_file("$home/barman.conf", <<~"END");
 my @barman = ('barman', '--config', "$home/barman.conf");
 
 my $receiver = IPC::Run::start([ @barman, 'receive-wal', 'primary' ]);
-END { $receiver->kill_kill if $receiver }
+END { local $?; $receiver->kill_kill if $receiver }
 $primary->wait_until(
 	"SELECT state = 'streaming' FROM pg_stat_replication WHERE application_name = 'barman_receive_wal'");
 
@@ -94,6 +94,6 @@ my $earlier = restore('earlier', qw(--target-name point --target-action promote)
 is($earlier->contents(@tables), $at_point, 'recovery to a point gives the rows of that point');
 is($earlier->page_problems(restart => 0), '', 'and whole pages');
 
-system_or_bail(@barman, qw(receive-wal --stop primary));
+$receiver->signal('INT');
 $receiver->finish;
 done_testing();

@@ -22,7 +22,7 @@ my $etcd = IPC::Run::start(
 		"--initial-cluster=default=http://$peer_address"
 	],
 	'>&' => "$PostgreSQL::Test::Utils::log_path/etcd.log");
-END { $etcd->kill_kill if $etcd }
+END { local $?; $etcd->kill_kill if $etcd }
 
 my %nodes = map { $_ => Headway::Patroni->new($_, $etcd_address) } qw(one two three);
 my @nodes = @nodes{qw(one two three)};

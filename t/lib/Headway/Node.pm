@@ -161,6 +161,24 @@ sub set
 	return;
 }
 
+# A psql that cannot connect may exit before it is sent the statements, which
+# IPC::Run takes for an error of its own.
+sub psql
+{
+	my ($self, @arguments) = @_;
+	my ($wants_output, @result) = wantarray;
+	eval {
+		@result = $wants_output ? $self->SUPER::psql(@arguments) : scalar $self->SUPER::psql(@arguments);
+		1;
+	} or do
+	{
+		my (undef, undef, %options) = @arguments;
+		die $@ if $@ !~ /^ack Broken pipe/ || $options{on_error_die};
+		@result = (2, '', $@);
+	};
+	return $wants_output ? @result : $result[0];
+}
+
 =item $node->query($sql)
 
 C<safe_psql> in database C<postgres>, with the default timeout.

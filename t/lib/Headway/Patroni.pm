@@ -119,7 +119,7 @@ sub kill_all
 sub stop
 {
 	my ($self) = @_;
-	my $patroni = delete $self->{_patroni};
+	my $patroni = delete $self->{_patroni} or return 1;
 	$patroni->signal('TERM');
 	$patroni->finish;
 	return !-e $self->data_dir . '/postmaster.pid';

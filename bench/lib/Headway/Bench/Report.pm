@@ -188,7 +188,7 @@ sub save_result ($results_directory, $result, @workload_names)
 	my @results = map { decode_json(slurp_file($_)) }
 	  grep { -e } map { "$directory/$_.json" } @workload_names;
 	_write("$directory/results.md",
-		map { ('### ', ucfirst $_->{title}, "\n\n", workload_table($_), "\n") }
+		map { ('### ', $_->{title} =~ s/^(?!\w+bench)(.)/\u$1/r, "\n\n", workload_table($_), "\n") }
 		  @results);
 	_write(
 		"$directory/results.csv",
