@@ -4,7 +4,9 @@ use v5.36;
 use warnings FATAL => 'all';
 use autodie;
 
+use File::Basename;
 use File::Copy;
+use File::Path qw(make_path);
 use FindBin;
 
 sub contents ($path)
@@ -24,6 +26,7 @@ $page =~ s{^(\#\#\ (.+)\n(?:(?!\#).*\n)*) \#\#\#\ (?s:.*?) (?=^\#\#\ |\z)}
 
 for my $chart ('gains.svg', $page =~ m{\]\(benchmarks/(\S+\.svg)\)}g)
 {
+	make_path(dirname("$docs/benchmarks/$chart"));
 	copy("$results/$chart", "$docs/benchmarks/$chart") or die "could not copy $results/$chart: $!\n";
 }
 open my $file, '>', "$docs/benchmarks.md";

@@ -35,6 +35,11 @@ $primary->set(synchronous_standby_names => '');
 like($primary->error_of('ALTER SYSTEM SET pg_headway.standby_protocol = 1'), qr/cannot be changed/,
 	'nobody can claim the protocol for them');
 
+my $client = $primary->background_psql('postgres', replication => 'database', on_error_stop => 0);
+$client->query_until(qr/sent/, "START_REPLICATION 0/0;\n\\echo sent\n");
+ok($primary->wait_for_log(qr/segment \d{8}0{16} has already been removed/), "a request for position 0 gets stock's error");
+$client->quit;
+
 my @alterations = (
 	[ 'a truncated message', qr/is truncated/, sub { substr $_[0], 0, 10 } ],
 	[ 'a message out of order', qr/does not continue/, sub { pack('aQ>', 'e', 8 + unpack 'xQ>', $_[0]) . substr $_[0], 9 } ],

@@ -100,33 +100,23 @@ suite_core() {
 # One of PostgreSQL's TAP suites, whose clusters start from a template that has
 # the extension, so that Headway::Counters can read the views.
 suite_core-tap() {
-	local directory=$1 file files=() configuration=$PWD/t/all_features.conf
+	local directory=$1 configuration=$PWD/t/all_features.conf
 	shift
 	[ $# -gt 0 ] || set -- "$PATCHED_TREE/$directory"/t/*.pl
-	for file; do
-		if [ "$directory" != src/test/subscription ] && grep "^$directory/t/${file##*/} " t/core_exceptions.txt; then
-			continue
-		fi
-		files+=("t/${file##*/}")
-	done
-
-	# It has no standbys, and one of its tests counts on reads of WAL files.
-	if [ "$directory" = src/test/subscription ]; then
-		grep -v early_send "$configuration" >"$TMPDIR/subscription.conf"
-		configuration=$TMPDIR/subscription.conf
-	fi
 
 	export TESTDATADIR=$TESTDATADIR/${directory##*/} TESTLOGDIR=$TESTLOGDIR/${directory##*/}
 	as_server_user mkdir "$TESTDATADIR" "$TESTLOGDIR"
 	as_server_user cp -a "$INITDB_TEMPLATE" "$TESTDATADIR/template"
 	export INITDB_TEMPLATE=$TESTDATADIR/template COUNTERS_FILE=$TESTDATADIR/counters
-	echo 'CREATE EXTENSION pg_headway' |
-		as_server_user postgres --single -D "$INITDB_TEMPLATE" -c exit_on_error=on postgres >/dev/null
+	# As after initdb, no read of the catalog may write WAL: some tests count on that.
+	printf '%s\n' 'CREATE EXTENSION pg_headway' 'VACUUM FREEZE' |
+		as_server_user postgres --single -D "$INITDB_TEMPLATE" -c exit_on_error=on -c log_checkpoints=off postgres >/dev/null
 
 	cd "$PATCHED_TREE/$directory"
 	TEMP_CONFIG=$configuration REGRESS_SHLIB=$SERVER_OBJECTS/src/test/regress/regress.so \
 		enable_injection_points=yes with_icu=yes TAR=tar GZIP_PROGRAM=gzip LZ4=lz4 ZSTD=zstd \
-		as_server_user prove --timer -j"$test_jobs" --exec 'perl -MHeadway::Counters' "${files[@]}"
+		as_server_user prove --timer -j"$test_jobs" \
+		--exec 'perl -MHeadway::Counters -MHeadway::CoreExceptions' "${@/#*\//t/}"
 	awk -F'|' '{ sum[$1] += $2; all += $2 } END { for (name in sum) print name ": " sum[name]; exit !all }' \
 		"$COUNTERS_FILE" || die "no feature ran in $directory"
 }
@@ -136,14 +126,15 @@ suite_outside() {
 	PATH=$PATH:$BUILD_DIR/outside/bin test_jobs=1 prove_without_skips "$@"
 }
 
-# check-world writes all over the build tree, so the servers' user borrows it.
+# check-world writes all over the build tree, and in one directory of the source,
+# so the servers' user borrows them.
 check_world() {
-	local log=$TESTLOGDIR/$1.log status=0
+	local log=$TESTLOGDIR/$1.log status=0 borrowed=("$SERVER_OBJECTS" "$PATCHED_TREE/src/interfaces/ecpg/preproc/t")
 	shift
-	give_to_server_user "$SERVER_OBJECTS"
+	give_to_server_user "${borrowed[@]}"
 	as_server_user env -u INITDB_TEMPLATE -u TESTDATADIR -u TESTLOGDIR -u PERL5LIB -u PG_REGRESS "$@" \
 		make -k -Otarget -j"$test_jobs" -C "$SERVER_OBJECTS" check-world >"$log" 2>&1 || status=$?
-	chown -R "$(id -u)" "$SERVER_OBJECTS"
+	chown -R "$(id -u)" "${borrowed[@]}"
 	perl tools/world_failures.pl "$log" >"$TMPDIR/failures"
 	echo "$(grep -c '^# +++ ' "$log") suites ran" >&2
 	[ "$status" = 0 ] || [ -s "$TMPDIR/failures" ] || die "check-world failed; see ${log##*/}"
@@ -156,8 +147,9 @@ suite_world() {
 
 suite_world-on() {
 	sed "s,'pg_headway','$BUILD_DIR/$flavour/lib/pg_headway'," t/all_features.conf >"$TMPDIR/features.conf"
-	check_world world-on "TEMP_CONFIG=$TMPDIR/features.conf"
-	! grep -vxFf <(cut -d' ' -f1 t/core_exceptions.txt) "$TMPDIR/failures"
+	check_world world-on "TEMP_CONFIG=$TMPDIR/features.conf" \
+		"PERL5OPT=-I$PWD/t/lib -MHeadway::CoreExceptions"
+	! grep -vxFf <(cut -d' ' -f1 t/core_exceptions.txt | grep -v '\.pl$') "$TMPDIR/failures"
 }
 
 suite_sanitize() {

@@ -335,6 +335,10 @@ read_wal(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size length, T
 {
 	Size		done = 0;
 
+	/* A client may ask for position 0, which core then reports as removed. */
+	if (XLogRecPtrIsInvalid(start))
+		return 0;
+
 	/* Core itself looks in the buffers only once it has had a file open. */
 	if (MyWalSnd->kind == REPLICATION_KIND_PHYSICAL)
 		done = read_physical(reader, buffer, start, length, early_send ? timeline : reader->seg.ws_tli);
