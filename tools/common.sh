@@ -15,6 +15,11 @@ unset MAKEFLAGS MAKELEVEL MFLAGS DESTDIR VPATH
 
 umask 022
 
+# For the sanitize flavour.  PostgreSQL's programs leave their memory to exit(),
+# and the build runs some of them.
+export ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0:abort_on_error=1:detect_stack_use_after_return=0
+export UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1
+
 say() {
 	printf '==> %s\n' "$*" >&2
 }

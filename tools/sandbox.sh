@@ -58,8 +58,6 @@ open_sandbox() {
 	export PG_REGRESS=$prefix/lib/pgxs/src/test/regress/pg_regress
 	export SERVER_OBJECTS=$BUILD_DIR/obj-$1 STOCK_PREFIX=$BUILD_DIR/stock
 	export RIG_DIR=$BUILD_DIR/obj-extension-$1/rig
-	export ASAN_OPTIONS=detect_leaks=0:verify_asan_link_order=0:abort_on_error=1:detect_stack_use_after_return=0
-	export UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1
 
 	export INITDB_TEMPLATE=$SANDBOX/template
 	logged "$BUILD_DIR/logs/initdb.log" "Making a template cluster" \

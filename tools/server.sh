@@ -33,7 +33,6 @@ check) options+=("${checked[@]}" CFLAGS=-O1) ;;
 sanitize)
 	options+=("${checked[@]}" "CFLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 		"LDFLAGS=-fsanitize=address,undefined")
-	export ASAN_OPTIONS=detect_leaks=0
 	;;
 *) die "usage: $0 release|check|sanitize|debian|stock [PREFIX]" ;;
 esac
