@@ -88,6 +88,12 @@ is($node->query('SHOW full_page_writes'), 'on', 'with no room for the log, image
 like($node->query("SELECT active, detail FROM headway.status WHERE feature = 'double_writes'"),
 	qr/^f\|.*could not be set up/, 'and the status says so');
 $node->clear_faults;
+$node->inject_fault(path => 'pg_wal/*write_log.tmp', on => 'write', action => 'stall');
+$node->reload;
+$node->wait_for_fault;
+like($node->query("SELECT active, detail FROM headway.status WHERE feature = 'double_writes'"),
+	qr/^f\|.*as soon as their log has been made/, 'but reports no failure while the log is being made');
+$node->clear_faults;
 $node->protect_by('double_writes');
 commit_some();
 nothing_is_lost('a later start of the log');

@@ -42,6 +42,7 @@ typedef struct Modes
 	XLogRecPtr	pending_redo;	/* of the checkpoint that is, or was last,
 								 * ending */
 	Exposure	exposure;
+	bool		start_failed;
 } Modes;
 
 static Modes *modes;
@@ -128,8 +129,12 @@ start_staging(int elevel)
 {
 	XLogRecPtr	redo = modes->control->checkPointCopy.redo;
 
+	modes->start_failed = false;
 	if (!stages_open_log(Max(redo, modes->pending_redo), redo, elevel))
+	{
+		modes->start_failed = true;
 		return false;
+	}
 	staging_set_state(STAGING_ON);
 	helpers_launch();
 	WalRcvForceReply();
@@ -392,8 +397,10 @@ report_status(StringInfo detail)
 {
 	if (staging_state() == STAGING_OFF)
 	{
-		if (modes->wanted == PROTECTION_DOUBLE_WRITES)
+		if (modes->wanted == PROTECTION_DOUBLE_WRITES && modes->start_failed)
 			appendStringInfoString(detail, "The double-write log could not be set up; the server log says why. Correct that, and reload.");
+		else if (torn_page_protection == PROTECTION_DOUBLE_WRITES)
+			appendStringInfoString(detail, "Double writes start as soon as their log has been made.");
 		else if (standby_is_unprotected())
 			appendStringInfoString(detail, "This standby replays WAL without full-page images, so nothing protects its pages. " HINT_STANDBY);
 		else if (!images_are_wanted() && modes->writes_wal)

@@ -27,10 +27,10 @@ rig/%.so: $(rig)/%.c $(wildcard $(rig)/*.h)
 	@mkdir -p $(@D)
 	$(CC) $(rig_cflags) -shared -fPIC -o $@ $< -ldl -pthread
 
-# Servers find these through dynamic_library_path.
+# Servers find these through dynamic_library_path.  The stock one has no sanitizers.
 rig/%.so: $(source)/t/modules/%.c
 	@mkdir -p $(@D)
-	$(CC) $(server_cflags) $(server_cppflags) -shared -fPIC -o $@ $<
+	$(CC) $(filter-out -fsanitize=%,$(server_cflags)) $(server_cppflags) -shared -fPIC -o $@ $<
 
 rig/%: $(rig)/%.c $(wildcard $(rig)/*.h)
 	@mkdir -p $(@D)
