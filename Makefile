@@ -96,6 +96,11 @@ $(DATA_built): $(srcroot)/extension/pg_headway_advise.sql $(srcroot)/extension/o
 pgtap:
 	@$(srcroot)/tools/pgtap.sh pgtap.sql
 
-.PHONY: FORCE pgtap
+# PGXS installs these without their directory, but would uninstall them with it.
+uninstall: uninstall-by-name
+uninstall-by-name:
+	rm -f '$(DESTDIR)$(docdir)/$(docmoduledir)/$(notdir $(DOCS))' '$(DESTDIR)$(bindir)/$(notdir $(SCRIPTS))'
+
+.PHONY: FORCE pgtap uninstall-by-name
 
 endif

@@ -103,4 +103,16 @@ for my $lazy (qw(off on))
 	is(join('', map { substr $_->[2], 0, 1 } @$text, @$binary), 'BtCBRIC', "an aborted subtransaction yields nothing, with the setting $lazy");
 }
 
+# The subtransaction is streamed, and then spilled while empty, with the TOAST chunks.
+$node->query(
+	q{CREATE TABLE toasted (value text STORAGE EXTERNAL);
+	SELECT pg_create_logical_replication_slot('alternating', 'test_decoding');
+	BEGIN; SAVEPOINT small; INSERT INTO toasted VALUES ('x'); RELEASE small;
+	INSERT INTO toasted VALUES (repeat('x', 10000)); COMMIT});
+for my $lazy (qw(off on))
+{
+	my ($rows) = decode($node, { slot => 'alternating', plugin => 'test_decoding', lazy => $lazy, stream => 'immediate' });
+	is(scalar(grep { $_->[2] =~ /^streaming change/ } @$rows), 2, "streaming and spilling alternate, with the setting $lazy");
+}
+
 done_testing();
