@@ -166,6 +166,7 @@ for my $test (qw(oltp_write_only oltp_read_write))
 		name => $test,
 		title => "sysbench $test, 16 threads, 128 MB of buffers",
 		seconds => 4,
+		rounds => 5,
 		setup => sub ($run) {
 			my $node = protected_node($run, shared_buffers => '128MB', max_wal_size => '1GB');
 			at_full_speed($run, $node, sub { sysbench($run, '--threads=2', $test, 'prepare') });

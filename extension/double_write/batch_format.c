@@ -49,11 +49,14 @@ batch_begin(BatchHeader *batch, BatchIdentity identity, int page_count)
 	batch->pages_length = 0;
 }
 
+/* Gives up sooner on random text.  Any more, and index pages stop compressing. */
+#define LZ4_ACCELERATION 8
+
 static bool
 store_compressed(BatchEntry *entry, const char *page, char *stored)
 {
 #ifdef USE_LZ4
-	entry->stored_length = LZ4_compress_default(page, stored, BLCKSZ, BLCKSZ - 1);
+	entry->stored_length = LZ4_compress_fast(page, stored, BLCKSZ, BLCKSZ - 1, LZ4_ACCELERATION);
 	entry->hole_offset = STORED_AS_LZ4;
 	return entry->stored_length > 0;
 #else

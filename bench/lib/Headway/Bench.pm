@@ -140,6 +140,7 @@ sub _run ($mode, $results_directory)
 	{
 		my $run = Headway::Bench::Run->new($workload, $demo);
 		my $measured = eval { push @results, _measure($workload, $run) };
+		die $@ if $@ =~ /death by signal/;
 		push @failed, "$workload->{feature}/$workload->{name}: $@" unless $measured;
 		$run->remove_nodes;
 		print $terminal " failed\n" unless $measured;
