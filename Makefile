@@ -53,8 +53,10 @@ MODULEDIR = extension
 DATA = extension/pg_headway.control
 DOCS = extension/pg_headway_advise.sql
 SCRIPTS = extension/pg_headway_check
-DATA_built = extension/pg_headway--$(HEADWAY_VERSION).sql
-PG_CPPFLAGS = -I$(srcroot)/extension -DHEADWAY_VERSION='"$(HEADWAY_VERSION)"'
+INSTALL_SQL = extension/pg_headway--$(HEADWAY_VERSION).sql
+UPDATE_SQL = extension/pg_headway--0.1.0--$(HEADWAY_VERSION).sql
+DATA_built = $(INSTALL_SQL) $(UPDATE_SQL)
+PG_CPPFLAGS = -I$(srcroot)/extension/common -DHEADWAY_VERSION='"$(HEADWAY_VERSION)"'
 SHLIB_LINK = $(filter -llz4,$(LIBS))
 REGRESS = $(basename $(notdir $(sort $(wildcard $(srcroot)/sql/*.sql))))
 REGRESS_PREP = pgtap
@@ -88,9 +90,16 @@ COMPILE.c += -MMD -MP -MF .deps/$(subst /,_,$@).d
 
 $(OBJS): .deps/server
 
-$(DATA_built): $(srcroot)/extension/pg_headway_advise.sql $(srcroot)/extension/objects.sql \
-		$(sort $(wildcard $(srcroot)/extension/*/objects.sql)) | .deps/server
-	sed -e '/^-- The advice goes here/{r $<' -e 'd}' $(filter-out $<,$^) >$@
+# Each script is the module's file of that name, then each feature's.
+sql_parts = $(srcroot)/extension/pg_headway_advise.sql $(srcroot)/extension/$(1) \
+	$(sort $(wildcard $(srcroot)/extension/*/$(1)))
+join_sql = sed -e '/^-- The advice goes here/{r $<' -e 'd}' $(filter-out $<,$^) >$@
+
+$(INSTALL_SQL): $(call sql_parts,objects.sql) | .deps/server
+	$(join_sql)
+
+$(UPDATE_SQL): $(call sql_parts,update_0.1.0.sql) | .deps/server
+	$(join_sql)
 
 # The suites read pgTAP from a file, so the server needs none installed.
 pgtap:

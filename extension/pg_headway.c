@@ -8,29 +8,10 @@
 
 #include "fmgr.h"
 #include "miscadmin.h"
+#include "state_file.h"
 #include "utils/guc.h"
 
 PG_MODULE_MAGIC_EXT(.name = "pg_headway",.version = HEADWAY_VERSION);
-
-#define MAX_STAGE_CALLBACKS 8
-
-static bool preloaded = false;
-static StageCallback stage_callbacks[MAX_STAGE_CALLBACKS];
-static int	stage_callback_count = 0;
-
-void
-headway_register_stages(StageCallback callback)
-{
-	Assert(stage_callback_count < MAX_STAGE_CALLBACKS);
-	stage_callbacks[stage_callback_count++] = callback;
-}
-
-static void
-announce_stage(ServerStage stage, const struct ControlFileData *control)
-{
-	for (int i = 0; i < stage_callback_count; i++)
-		stage_callbacks[i] (stage, control);
-}
 
 static void
 check_server_hooks(void)
@@ -56,53 +37,12 @@ _PG_init(void)
 	if (!process_shared_preload_libraries_in_progress)
 		return;
 
-	if (server_stage_hook != NULL)
-		headway_register_stages(server_stage_hook);
-	server_stage_hook = announce_stage;
-
-	status_init();
+	module_init();
+	counters_init();
 	state_file_init();
 	early_send_init();
 	double_write_init();
 	lazy_snapshots_init();
 	parallel_apply_init();
 	MarkGUCPrefixReserved("pg_headway");
-	preloaded = true;
-}
-
-void
-headway_require_preload(void)
-{
-	if (!preloaded)
-		ereport(ERROR,
-				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("pg_headway is not preloaded"),
-				errhint("Add pg_headway to \"shared_preload_libraries\" and restart the server."));
-}
-
-void
-headway_require_free_hooks(const void *hooks, const char *purpose)
-{
-	if (hooks != NULL)
-		ereport(ERROR,
-				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("another module has taken the hooks of %s", purpose),
-				errhint("Remove that module or pg_headway from \"shared_preload_libraries\"."));
-}
-
-/* It may have been preloaded by a path outside dynamic_library_path. */
-const char *
-headway_library_path(void)
-{
-	for (DynamicFileList *module = get_first_loaded_module(); module != NULL; module = get_next_loaded_module(module))
-	{
-		const char *path;
-		const char *name;
-		const char *version;
-
-		get_loaded_module_details(module, &path, &name, &version);
-		if (name != NULL && strcmp(name, "pg_headway") == 0)
-			return path;
-	}
-	return "pg_headway";
 }

@@ -38,7 +38,9 @@ my %versions = (
 	'the changelog' => slurp_file('CHANGELOG.md') =~ /^## (\S+)/m);
 is($versions{$_}, $meta->{version}, "$_ has the same version") for sort keys %versions;
 
-my $added_lines = () = slurp_file('core_hooks.patch') =~ /^\+(?!\+\+ )/mg;
-cmp_ok($added_lines, '<=', 700, 'the core patch stays small');
+# Comments and blank lines are free.
+my $added = join '', slurp_file('core_hooks.patch') =~ /^\+(?!\+\+ )(.*\n)/mg;
+my $code_lines = grep { /\S/ } split /\n/, $added =~ s{/\*.*?\*/}{}gsr;
+cmp_ok($code_lines, '<=', 700, 'the core patch stays small');
 
 done_testing();

@@ -50,7 +50,7 @@ lint_shellcheck() {
 
 lint_clang-tidy() {
 	files_named '.*\.c' | sed -n '/^extension\//p' |
-		xargs -r -I{} -P "$JOBS" clang-tidy --quiet {} -- -D_GNU_SOURCE -DHEADWAY_VERSION='""' -Iextension \
+		xargs -r -I{} -P "$JOBS" clang-tidy --quiet {} -- -D_GNU_SOURCE -DHEADWAY_VERSION='""' -Iextension/common \
 			-isystem "$BUILD_DIR/check/include/server" -isystem "$BUILD_DIR/check/include" 2>&1 |
 		sed '/ warnings\? generated\.$/d'
 }

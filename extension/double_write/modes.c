@@ -361,6 +361,12 @@ protects_pages(void)
 	return staging_state() != STAGING_OFF;
 }
 
+static StandbyProtection
+own_protection(void)
+{
+	return protects_pages() ? STANDBY_PROTECTED : STANDBY_UNPROTECTED;
+}
+
 /* Whether standbys of this server need double writes, and nobody has waived it. */
 static bool
 standbys_need_protection(void)
@@ -432,7 +438,7 @@ modes_init(void)
 
 	setting->show_hook = show_full_page_writes;
 	headway_register_stages(at_stage);
-	headway_protects_pages = protects_pages;
+	headway_own_protection = own_protection;
 	headway_standby_reported = standby_reported;
 	headway_reserve_shared_memory("pg_headway double-write mode", modes_size, modes_attach);
 	headway_register_status("double_writes", "pg_headway.torn_page_protection", report_status);

@@ -8,11 +8,13 @@
 
 #include "headway.h"
 
+#include "access/timeline.h"
 #include "access/xlog.h"
+#include "access/xlogrecovery.h"
 #include "double_write.h"
 #include "storage/fd.h"
 #include "utils/timestamp.h"
-#include "wal_files.h"
+#include "wal_scan.h"
 
 /* Nothing has been overwritten when this is called. */
 pg_noreturn static void
@@ -46,7 +48,7 @@ static bool
 wal_reaches(const ControlFileData *control, XLogRecPtr lsn)
 {
 	return lsn <= Max(control->checkPoint, control->minRecoveryPoint) ||
-		lsn <= wal_valid_end(0) || lsn <= wal_valid_end(control->checkPointCopy.ThisTimeLineID);
+		lsn <= wal_scan(control->checkPoint, readTimeLineHistory(recoveryTargetTLI), NULL, NULL);
 }
 
 static void

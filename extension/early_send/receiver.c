@@ -208,7 +208,7 @@ static void
 before_sleep(WalReceiverConn *connection)
 {
 	int			status = (early_send ? STATUS_TAKES_EARLY : 0) |
-		(headway_protects_pages() ? STATUS_PROTECTS_PAGES : 0);
+		(headway_own_protection() == STANDBY_PROTECTED ? STATUS_PROTECTS_PAGES : 0);
 
 	if (receiver->upstream != UPSTREAM_SILENT && status != status_sent)
 	{

@@ -30,7 +30,7 @@ counters_size(void)
 }
 
 static void
-counters_init(void *memory)
+counters_attach(void *memory)
 {
 	slot_counters = memory;
 	for (int i = 0; i < max_replication_slots; i++)
@@ -51,7 +51,7 @@ counters_reset(void)
 void
 decoding_counters_init(void)
 {
-	headway_reserve_shared_memory("pg_headway decoding", counters_size, counters_init);
+	headway_reserve_shared_memory("pg_headway decoding", counters_size, counters_attach);
 	headway_register_reset(counters_reset);
 }
 

@@ -7,7 +7,7 @@ source := $(rig)/../..
 libdir := $(shell $(PG_CONFIG) --libdir)
 pkglibdir := $(shell $(PG_CONFIG) --pkglibdir)
 server_cflags := $(shell $(PG_CONFIG) --cflags) $(COPT)
-server_cppflags := -D_GNU_SOURCE -I$(source)/t/unit -I$(source)/extension -I$(shell $(PG_CONFIG) --includedir-server)
+server_cppflags := -D_GNU_SOURCE -I$(source)/t/unit -I$(source)/extension -I$(source)/extension/common -I$(shell $(PG_CONFIG) --includedir-server)
 server_libs := -L$(libdir) -L$(pkglibdir) -lpgcommon -lpgport -llz4 -lm
 rig_cflags := -O2 -g -Wall -Wextra -D_GNU_SOURCE $(COPT)
 

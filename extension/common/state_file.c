@@ -16,16 +16,10 @@
 
 static uint32 state_file_wait_event;
 
-static void
-name_wait_event(void *memory)
-{
-	state_file_wait_event = WaitEventExtensionNew("HeadwayStateFile");
-}
-
 void
 state_file_init(void)
 {
-	headway_reserve_shared_memory("pg_headway state files", NULL, name_wait_event);
+	headway_reserve_wait_event("HeadwayStateFile", &state_file_wait_event);
 }
 
 bool
@@ -89,15 +83,15 @@ state_file_read(const StateKind *kind, void *payload)
 	return state_decode(kind, GetSystemIdentifier(), sector, length, payload);
 }
 
-bool
-state_file_write(const StateKind *kind, const void *payload, int elevel)
+/* Makes the file under another name first, so that it never exists half-written. */
+static bool
+create_file(const StateKind *kind, const char *path, const void *payload, int elevel)
 {
-	char		path[MAXPGPATH];
 	char		temporary[MAXPGPATH];
 	bool		done;
 	int			fd;
 
-	snprintf(temporary, sizeof(temporary), "%s.tmp", state_file_path(kind, path));
+	snprintf(temporary, sizeof(temporary), "%s.tmp", path);
 	fd = BasicOpenFile(temporary, O_WRONLY | O_CREAT | O_TRUNC | PG_BINARY);
 	if (fd < 0)
 		return report_file_failure(elevel, "create", temporary);
@@ -110,6 +104,26 @@ state_file_write(const StateKind *kind, const void *payload, int elevel)
 	done = durable_rename(temporary, path, elevel) == 0;
 	pgstat_report_wait_end();
 	return done;
+}
+
+bool
+state_file_write(const StateKind *kind, const void *payload, int elevel)
+{
+	char		path[MAXPGPATH];
+	bool		done;
+	int			fd = BasicOpenFile(state_file_path(kind, path), O_WRONLY | PG_BINARY);
+
+	if (fd < 0)
+		return errno == ENOENT ? create_file(kind, path, payload, elevel) : report_file_failure(elevel, "open", path);
+
+	/* A damaged file can be longer than a sector. */
+	pgstat_report_wait_start(state_file_wait_event);
+	done = write_sector(kind, fd, payload) && ftruncate(fd, STATE_SECTOR_SIZE) == 0 && pg_fdatasync(fd) == 0;
+	close_keeping_errno(fd);
+	if (!done)
+		return report_file_failure(elevel, "write", path);
+	pgstat_report_wait_end();
+	return true;
 }
 
 bool

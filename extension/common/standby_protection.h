@@ -19,7 +19,7 @@ typedef enum StandbyProtection
  * Set by double writes.  The walreceiver asks before each sleep, so it must be
  * cheap; WalRcvForceReply() wakes it when the answer has changed.
  */
-extern bool (*headway_protects_pages) (void);
+extern StandbyProtection (*headway_own_protection) (void);
 
 /*
  * Set by double writes.  Called in a physical walsender, with no lock held,

@@ -6,6 +6,6 @@
 
 #include "standby_protection.h"
 
-bool		(*headway_protects_pages) (void) = NULL;
+StandbyProtection (*headway_own_protection) (void) = NULL;
 void		(*headway_standby_reported) (StandbyProtection protection) = NULL;
 StandbyProtection (*headway_standby_protection) (int index) = NULL;

@@ -12,13 +12,15 @@
 
 #include "state_format.h"
 
+extern void state_file_init(void);
+
 /* path has room for MAXPGPATH bytes; it is returned. */
 extern char *state_file_path(const StateKind *kind, char *path);
 
 /* A file that exists but cannot be read is an ERROR. */
 extern StateVerdict state_file_read(const StateKind *kind, void *payload);
 
-/* Creates or replaces the file, durably and atomically. */
+/* Creates or overwrites the file, durably and atomically.  Only creating needs free space. */
 extern bool state_file_write(const StateKind *kind, const void *payload, int elevel);
 
 /* Overwrites the open file without a sync: a crash leaves either value. */

@@ -1,0 +1,76 @@
+/*
+ * module.c
+ *		The library as a whole: whether it is preloaded, and the stages of
+ *		the server's start and stop.
+ */
+#include "postgres.h"
+
+#include "headway.h"
+
+#include "fmgr.h"
+
+#define MAX_STAGE_CALLBACKS 16
+
+static bool preloaded = false;
+static StageCallback stage_callbacks[MAX_STAGE_CALLBACKS];
+static int	stage_callback_count = 0;
+
+void
+headway_register_stages(StageCallback callback)
+{
+	Assert(stage_callback_count < MAX_STAGE_CALLBACKS);
+	stage_callbacks[stage_callback_count++] = callback;
+}
+
+static void
+announce_stage(ServerStage stage, const struct ControlFileData *control)
+{
+	for (int i = 0; i < stage_callback_count; i++)
+		stage_callbacks[i] (stage, control);
+}
+
+void
+module_init(void)
+{
+	if (server_stage_hook != NULL)
+		headway_register_stages(server_stage_hook);
+	server_stage_hook = announce_stage;
+	preloaded = true;
+}
+
+void
+headway_require_preload(void)
+{
+	if (!preloaded)
+		ereport(ERROR,
+				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("pg_headway is not preloaded"),
+				errhint("Add pg_headway to \"shared_preload_libraries\" and restart the server."));
+}
+
+void
+headway_require_free_hooks(const void *hooks, const char *purpose)
+{
+	if (hooks != NULL)
+		ereport(ERROR,
+				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("another module has taken the hooks of %s", purpose),
+				errhint("Remove that module or pg_headway from \"shared_preload_libraries\"."));
+}
+
+/* It may have been preloaded by a path outside dynamic_library_path. */
+const char *
+headway_library_path(void)
+{
+	for (DynamicFileList *module = get_first_loaded_module(); module != NULL; module = get_next_loaded_module(module))
+	{
+		const char *path;
+		const char *name;
+		const char *version;
+
+		get_loaded_module_details(module, &path, &name, &version);
+		if (name != NULL && strcmp(name, "pg_headway") == 0)
+			return path;
+	}
+	return "pg_headway";
+}
