@@ -2,7 +2,9 @@
 # protected one, and the ledger must notice.
 use strict;
 use warnings FATAL => 'all';
+use feature 'state';
 
+use File::Find;
 use Headway::Ledger;
 use Headway::Node;
 use Headway::Seeds;
@@ -80,6 +82,77 @@ subtest 'an unsynced truncation is undone whole' => sub {
 	ok(PostgreSQL::Test::Utils::slurp_file($file) eq $before, 'it is back');
 };
 
+# Runs Perl in an empty data directory on the model, and cuts the power.  Returns
+# each file that is left with its content, in which a letter stands for a sector.
+sub left_after_cut
+{
+	my ($code, %cut) = @_;
+	state $node = Headway::Node->new('files', disk => { power_cuts => 1 });
+	my $root = $node->data_dir;
+	File::Path::rmtree($root);
+	File::Path::mkpath([ "$root/base", "$root/wal" ]);
+	PostgreSQL::Test::Utils::append_to_file("$root/wal/old", 'o' x 1024);
+	my $helpers = q{
+		use Fcntl; use IO::Handle; use autodie;
+		sub put { sysopen my $f, $_[0], O_WRONLY | O_CREAT | ($_[3] // 0); sysseek $f, 512 * $_[1], 0; syswrite $f, $_[2] x 512 }
+		sub sync { sysopen my $f, $_[0], O_RDONLY; $f->sync or die }};
+	$node->on_disk(sub { PostgreSQL::Test::Utils::system_or_bail($^X, '-e', "$helpers chdir shift; $code", $root) });
+	$node->power_cut(loss => 100, %cut);
+
+	my @files;
+	find(sub { push @files, "$File::Find::name=" . PostgreSQL::Test::Utils::slurp_file($_) =~ s/(.)\1{511}/$1/gr if -f }, $root);
+	return join ' ', sort map { s{^\Q$root\E/}{}r } @files;
+}
+
+subtest 'a change to a directory is durable once the directory is synced' => sub {
+	my $new = q{put 'wal/new', 0, 'n'; sync 'wal/new';};
+	for (
+		[ 'a creation', $new, 'wal/new=n wal/old=oo' ],
+		[ 'a rename', q{rename 'wal/old', 'wal/new';}, 'wal/new=oo' ],
+		[ 'a rename over a file', "$new rename 'wal/new', 'wal/old';", 'wal/old=n' ],
+		[ 'a removal', q{unlink 'wal/old';}, '' ],
+		[ 'a new directory', q{mkdir 'wal/d'; put 'wal/d/f', 0, 'f'; sync 'wal/d/f'; sync 'wal/d';}, 'wal/d/f=f wal/old=oo' ])
+	{
+		my ($change, $code, $changed) = @$_;
+		is(left_after_cut("$code sync '.'"), 'wal/old=oo', "$change is lost without");
+		is(left_after_cut("$code sync 'wal'"), $changed, "$change is kept with it");
+	}
+	is(left_after_cut(q{put 'wal/old', 0, 'x'; unlink 'wal/old'}), 'wal/old=oo', 'a file comes back without its unsynced writes');
+	is(left_after_cut(q{put "base/$_", 0, 'r' for 1, 2; sync 'base/1'}),
+		'base/1=r wal/old=oo', "a relation's own sync keeps it");
+
+	my %outcomes = map { left_after_cut("$new rename 'wal/new', 'wal/old'", loss => 50, seed => $_) => 1 } 1 .. 16;
+	is_deeply([ sort keys %outcomes ], [ 'wal/new=n wal/old=oo', 'wal/old=n', 'wal/old=oo' ], 'a rename is kept or lost whole');
+};
+
+subtest 'O_DSYNC covers only its own writes' => sub {
+	is(left_after_cut(q{put 'wal/old', 0, 'x'; put 'wal/old', 1, 's', O_SYNC}), 'wal/old=os', 'not an earlier one elsewhere');
+	is(left_after_cut(q{put 'wal/old', 0, 'x'; put 'wal/old', 0, 's', O_SYNC; put 'wal/old', 0, 'y'}),
+		'wal/old=so', 'a sector goes back to it, and no further');
+	is(left_after_cut(q{put 'wal/old', 0, 'x'; put 'wal/old', 2, 's', O_SYNC}), 'wal/old=oos', 'the size that it needs is kept');
+};
+
+subtest 'stock keeps its files through power cuts' => sub {
+	my ($node, $ledger) = stock_node('ddl', wal_sync_method => 'open_datasync', allow_in_place_tablespaces => 'on');
+	$node->query("CREATE TABLESPACE elsewhere LOCATION ''");
+	for my $seed (seeds(2, 20))
+	{
+		$node->query(
+			"DROP DATABASE IF EXISTS copy; CREATE DATABASE copy;
+			DROP TABLE IF EXISTS early, empty, late;
+			CREATE TABLE early TABLESPACE elsewhere AS SELECT generate_series(1, 1000); CREATE TABLE empty ();
+			CHECKPOINT;
+			CREATE TABLE late AS TABLE early; VACUUM FULL early");
+		cut_under_load($node, $ledger, seed => $seed, loss => $seed % 2 ? 100 : 50);
+		$node->start;
+		is( $ledger->problems($node)
+			  . $node->query('SELECT count(*) FROM early NATURAL JOIN late WHERE NOT EXISTS (TABLE empty)')
+			  . $node->safe_psql('copy', "SELECT ' in ' || current_database()"),
+			'1000 in copy', "cut $seed loses no table, database or commit");
+	}
+	$node->stop;
+};
+
 subtest 'faults reach the server' => sub {
 	my ($node, $ledger) = stock_node('faulty');
 	my $path = $node->query("SELECT pg_relation_filepath('ledger_accounts')");
@@ -96,6 +169,12 @@ subtest 'faults reach the server' => sub {
 		ok($node->log_contains($messages{$action}, $offset), 'and is named');
 		$node->clear_faults;
 	}
+
+	$node->inject_fault(path => "$path*", on => 'write', action => 'full');
+	is($node->error_of("$touch; CHECKPOINT"), '', 'a full disk takes overwrites');
+	like($node->error_of('INSERT INTO ledger_accounts SELECT generate_series(-9999, -1)'), $messages{ENOSPC}, 'and no more');
+	$node->clear_faults;
+	$node->query('VACUUM ledger_accounts');
 
 	$node->inject_fault(
 		path => $path,

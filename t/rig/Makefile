@@ -15,17 +15,18 @@ sources := $(wildcard $(source)/extension/*.c $(source)/extension/*/*.c)
 headers := $(wildcard $(source)/extension/*.h $(source)/extension/*/*.h)
 unit_tests := $(patsubst $(source)/t/%.c,%,$(wildcard $(source)/t/unit/*_test.c $(source)/t/unit/*/*_test.c))
 fuzzers := $(patsubst $(source)/t/%.c,%,$(wildcard $(source)/t/fuzz/*_fuzz.c))
-programs := $(patsubst $(rig)/%.c,rig/%,$(filter-out $(rig)/disk_model.c,$(wildcard $(rig)/*.c)))
+disk_model := $(rig)/disk_model.c $(rig)/disk_directories.c
+programs := $(patsubst $(rig)/%.c,rig/%,$(filter-out $(disk_model),$(wildcard $(rig)/*.c)))
 modules := $(patsubst $(source)/t/modules/%.c,rig/%.so,$(wildcard $(source)/t/modules/*.c))
 
 .PHONY: rig units fuzzers
-rig: $(programs) $(modules) $(patsubst $(rig)/%.c,rig/%.so,$(wildcard $(rig)/disk_model.c))
+rig: $(programs) $(modules) rig/disk_model.so
 units: $(unit_tests)
 fuzzers: $(fuzzers)
 
-rig/%.so: $(rig)/%.c $(wildcard $(rig)/*.h)
+rig/disk_model.so: $(disk_model) $(wildcard $(rig)/*.h)
 	@mkdir -p $(@D)
-	$(CC) $(rig_cflags) -shared -fPIC -o $@ $< -ldl -pthread
+	$(CC) $(rig_cflags) -shared -fPIC -o $@ $(disk_model) -ldl -pthread
 
 # Servers find these through dynamic_library_path.  The stock one has no sanitizers.
 rig/%.so: $(source)/t/modules/%.c

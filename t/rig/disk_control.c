@@ -5,8 +5,9 @@
  * disk_control STATE init POWER_CUTS SYNC_MICROSECONDS BYTES_PER_SECOND READ_MICROSECONDS
  * disk_control STATE fault PATTERN write|sync ACTION SKIP COUNT
  * disk_control STATE fired | clear | off
- * disk_control STATE revert SEED LOSS_PERCENT		once the server is dead
+ * disk_control STATE revert SEED LOSS_PERCENT ROOT	once the server is dead
  */
+#include <ftw.h>
 #include <glob.h>
 
 #include "disk_model.h"
@@ -48,16 +49,28 @@ smaller(off_t a, off_t b)
 /*
  * Undoes changes, newest first.  A truncation is kept or lost whole: the
  * sectors that it cut off never go back past one that is kept, and always go
- * back past one that is lost.  Returns the number of sectors put back.
+ * back past one that is lost.  A durable write keeps its sectors, and the size
+ * that the file had then.  Returns the number of sectors put back.
  */
 static long
-undo_changes(const Cut *cut, int file, UndoRecord **records, long count)
+undo_changes(const Cut *cut, int file, off_t size, UndoRecord **records, long count)
 {
 	long		size_changes_kept = changes_kept(cut, -1, count);
+	bool	   *settled;		/* the sectors of the durable writes passed so far */
+	off_t		highest = 0;
 	off_t	   *restored_from = calloc(count, sizeof(off_t));
 	off_t		gone_from = INT64_MAX;
 	off_t		lowest = INT64_MAX;
 	long		sectors = 0;
+
+	for (long i = 0; i < count; i++)
+	{
+		if (records[i]->durable && i >= size_changes_kept)
+			size_changes_kept = i + 1;
+		if (records[i]->offset + records[i]->length > highest)
+			highest = records[i]->offset + records[i]->length;
+	}
+	settled = calloc(highest / SECTOR_SIZE + 1, sizeof(bool));
 
 	for (long i = 0; i < count; i++)
 	{
@@ -80,6 +93,10 @@ undo_changes(const Cut *cut, int file, UndoRecord **records, long count)
 			off_t		done = at - record->offset;
 
 			next = smaller((at / SECTOR_SIZE + 1) * SECTOR_SIZE, smaller(end, gone_from));
+			if (record->durable)
+				settled[at / SECTOR_SIZE] = true;
+			if (settled[at / SECTOR_SIZE])
+				continue;
 			if (at < restored_from[i] && i < changes_kept(cut, at / SECTOR_SIZE, count))
 				continue;
 			if (done < record->saved_length)
@@ -89,7 +106,9 @@ undo_changes(const Cut *cut, int file, UndoRecord **records, long count)
 		}
 	}
 	if (size_changes_kept < count)
-		require(ftruncate(file, records[size_changes_kept]->old_size) == 0, "undo a size");
+		size = records[size_changes_kept]->old_size;
+	require(ftruncate(file, size) == 0, "undo a size");
+	free(settled);
 	free(restored_from);
 	return sectors;
 }
@@ -122,9 +141,7 @@ revert_file(Cut cut, int journal, int file)
 		 * numbers.
 		 */
 		cut.seed = mix(mix(cut.seed, header.end), records[0]->offset);
-		sectors = undo_changes(&cut, file, records, count);
-		if (changes_kept(&cut, -1, count) == count)
-			require(ftruncate(file, status.st_size) == 0, "keep a size");
+		sectors = undo_changes(&cut, file, status.st_size, records, count);
 	}
 	while (count > 0)
 		free(records[--count]);
@@ -133,7 +150,7 @@ revert_file(Cut cut, int journal, int file)
 }
 
 static long
-revert_all(Cut cut)
+revert_contents(Cut cut)
 {
 	glob_t		journals = {0};
 	long		sectors = 0;
@@ -161,6 +178,70 @@ revert_all(Cut cut)
 	return sectors;
 }
 
+/* For nftw(): a directory whose creation is lost takes all that is in it along. */
+static int
+remove_entry(const char *path, const struct stat *status, int type, struct FTW *place)
+{
+	(void) status, (void) type, (void) place;
+	return remove(path);
+}
+
+/*
+ * Takes back one change to a directory, if the names are as it left them.  They
+ * are not when a later change to them is kept, which so keeps this one too.
+ */
+static bool
+undo_name_change(const NameChange *change, const char *root, const char *gone)
+{
+	char		path[PATH_MAX];
+	char		old_path[PATH_MAX];
+
+	snprintf(path, sizeof(path), "%s/%s", root, change->path);
+	snprintf(old_path, sizeof(old_path), "%s/%s", root, change->old_path);
+	if (directory_of(path) != change->directory || inode_of(path) != change->inode)
+		return false;
+
+	switch (change->action)
+	{
+		case NAME_CREATED:
+			return nftw(path, remove_entry, 8, FTW_DEPTH | FTW_PHYS) == 0;
+		case NAME_RENAMED:
+			if (inode_of(old_path) != 0 || rename(path, old_path) != 0)
+				return false;
+			require(inode_of(gone) == 0 || rename(gone, path) == 0, path);
+			return true;
+		case NAME_UNLINKED:
+			return rename(gone, path) == 0;
+		case NAME_DIRECTORY_REMOVED:
+			return mkdir(path, 0700) == 0;
+	}
+	return false;
+}
+
+/* Takes back a random part of the unsynced changes to directories, newest first. */
+static long
+revert_names(Cut cut, const char *root)
+{
+	int			list = open("names", O_RDWR | O_CREAT, 0600);
+	long		undone = 0;
+
+	require(list >= 0, "names");
+	for (long i = lseek(list, 0, SEEK_END) / (long) sizeof(NameChange) - 1; i >= 0; i--)
+	{
+		NameChange	change;
+		char		gone[32];
+
+		require(pread(list, &change, sizeof(change), i * (off_t) sizeof(change)) == sizeof(change), "names");
+		snprintf(gone, sizeof(gone), "%ld.gone", i);
+		if (change.pending && mix(~cut.seed, i) % 100 < cut.loss_percent && undo_name_change(&change, root, gone))
+			undone++;
+		unlink(gone);
+	}
+	require(ftruncate(list, 0) == 0, "names");
+	close(list);
+	return undone;
+}
+
 static int
 position_of(const char *word, const char *const *words)
 {
@@ -182,7 +263,7 @@ static void
 add_fault(Control *control, char **arguments)
 {
 	static const char *const operations[] = {"write", "sync", NULL};
-	static const char *const actions[] = {"none", "EIO", "ENOSPC", "short", "stall", "cut", NULL};
+	static const char *const actions[] = {"none", "EIO", "ENOSPC", "full", "short", "stall", "cut", NULL};
 	Fault	   *fault = &control->faults[control->next_fault % MAX_FAULTS];
 
 	require(control->next_fault - control->first_fault < MAX_FAULTS, "too many faults");
@@ -229,11 +310,12 @@ main(int argc, char **argv)
 		control->first_fault = control->next_fault;
 	else if (strcmp(command, "off") == 0)
 		control->power_off = true;
-	else if (strcmp(command, "revert") == 0 && argc == 5)
+	else if (strcmp(command, "revert") == 0 && argc == 6)
 	{
 		Cut			cut = {number(argv[3]), number(argv[4])};
+		long		sectors = revert_contents(cut);
 
-		printf("%ld\n", revert_all(cut));
+		printf("%ld\n", sectors + revert_names(cut, argv[5]));
 		control->power_off = false;
 	}
 	else

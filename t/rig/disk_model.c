@@ -5,39 +5,36 @@
  * DISK_MODEL_ROOT names the directory whose files it models, and
  * DISK_MODEL_STATE the directory that disk_control has prepared.
  */
-#include <dlfcn.h>
-#include <errno.h>
 #include <fnmatch.h>
 #include <stdarg.h>
-#include <sys/file.h>
+#include <stddef.h>
 #include <sys/uio.h>
 #include <time.h>
 
-#include "disk_model.h"
+#include "disk_preload.h"
 
 #define MAX_DESCRIPTORS 65536
 #define NANOSECONDS		1000000000
-
-/* The C library's function of that name. */
-#define REAL(name) \
-	({ \
-		static __typeof__(name) * function; \
-		if (!function) \
-			function = dlsym(RTLD_NEXT, #name); \
-		function; \
-	})
 
 typedef struct ModelledFile
 {
 	char	   *path;			/* below the root; NULL if not modelled */
 	ino_t		inode;
 	bool		journalled;
+	bool		settles_names;	/* its sync can make a name durable */
 	bool		synchronous;	/* opened with O_DSYNC or O_SYNC */
 } ModelledFile;
 
-static Control *control;
+typedef struct JournalSpan
+{
+	off_t		start;
+	off_t		end;
+} JournalSpan;
+
+Control    *control;
+const char *state;
+
 static const char *root;
-static const char *state;
 static ModelledFile files[MAX_DESCRIPTORS];
 
 __attribute__((constructor))
@@ -69,7 +66,8 @@ modelled(int fd)
 	return fd >= 0 && fd < MAX_DESCRIPTORS && files[fd].path ? &files[fd] : NULL;
 }
 
-static const char *
+/* Returns the part of a path below the root, or NULL if it lies elsewhere. */
+const char *
 below_root(const char *path)
 {
 	char		directory[PATH_MAX];
@@ -79,14 +77,16 @@ below_root(const char *path)
 		return NULL;
 	if (path[0] != '/')
 		return getcwd(directory, sizeof(directory)) && strcmp(directory, root) == 0 ? path : NULL;
+	if (strcmp(path, root) == 0)
+		return ".";
 	length = strlen(root);
 	return strncmp(path, root, length) == 0 && path[length] == '/' ? path + length + 1 : NULL;
 }
 
-static char *
-state_path(char *path, ino_t inode, const char *suffix)
+char *
+state_path(char *path, uintmax_t number, const char *suffix)
 {
-	snprintf(path, PATH_MAX, "%s/%ju.%s", state, (uintmax_t) inode, suffix);
+	snprintf(path, PATH_MAX, "%s/%ju.%s", state, number, suffix);
 	return path;
 }
 
@@ -108,7 +108,7 @@ sleep_until(uint64_t deadline)
 		continue;
 }
 
-static void
+void
 hang_without_power(void)
 {
 	while (control->power_off)
@@ -132,7 +132,7 @@ queue_bytes(uint64_t bytes)
 
 /* Serves stalls, and returns any other fault that is due. */
 static Action
-fault_due(const ModelledFile *file, Operation operation)
+fault_due(const ModelledFile *file, Operation operation, bool grows)
 {
 	hang_without_power();
 	for (int i = control->first_fault; i < control->next_fault; i++)
@@ -141,6 +141,8 @@ fault_due(const ModelledFile *file, Operation operation)
 		long		match;
 
 		if (fault->operation != operation || fnmatch(fault->pattern, file->path, 0) != 0)
+			continue;
+		if (fault->action == ACTION_FULL && !grows)
 			continue;
 		match = fault->matches++ - fault->skip;
 		if (match < 0 || match >= fault->count)
@@ -160,10 +162,18 @@ fault_due(const ModelledFile *file, Operation operation)
 static bool
 fails(Action action)
 {
-	if (action != ACTION_EIO && action != ACTION_ENOSPC)
+	if (action != ACTION_EIO && action != ACTION_ENOSPC && action != ACTION_FULL)
 		return false;
 	errno = action == ACTION_EIO ? EIO : ENOSPC;
 	return true;
+}
+
+static bool
+ends_before(int fd, off_t position)
+{
+	struct stat status;
+
+	return fstat(fd, &status) == 0 && status.st_size < position;
 }
 
 /* Returns the journal, locked until it is closed, or -1 if it has none. */
@@ -191,10 +201,11 @@ write_journal(int journal, const void *data, off_t length, off_t offset)
 
 /*
  * Records what a change is about to replace.  The caller makes the change,
- * then calls end_change().  A truncation to offset has no length.
+ * then calls end_change().  A truncation to offset has no length.  If there is
+ * a record and "span" is given, that is set to the record's place in the journal.
  */
 static int
-begin_change(int fd, off_t offset, off_t length, bool truncation)
+begin_change(int fd, off_t offset, off_t length, bool truncation, JournalSpan *span)
 {
 	char		name[32];
 	char		pinned[PATH_MAX];
@@ -229,7 +240,7 @@ begin_change(int fd, off_t offset, off_t length, bool truncation)
 	record = calloc(1, sizeof(*record) + saved);
 	*record = (UndoRecord)
 	{
-		offset, length, saved, status.st_size, truncation
+		offset, length, saved, status.st_size, truncation, false
 	};
 
 	/* fd itself may be write-only or direct. */
@@ -238,6 +249,8 @@ begin_change(int fd, off_t offset, off_t length, bool truncation)
 	REAL(close) (reader);
 
 	write_journal(journal, record, (off_t) sizeof(*record) + saved, header.end);
+	if (span)
+		*span = (JournalSpan) {header.end, header.end + (off_t) sizeof(*record) + saved};
 	header.end += (off_t) sizeof(*record) + saved;
 	write_journal(journal, &header, sizeof(header), 0);
 	free(record);
@@ -254,45 +267,83 @@ end_change(int journal)
 	errno = saved_errno;
 }
 
-/* Makes durable the writes that had finished when it was called. */
-static int
-sync_file(const ModelledFile *file)
+/* Takes as long as the disk needs to empty its cache.  Returns false on a fault. */
+static bool
+wait_for_disk(const ModelledFile *file)
 {
-	JournalHeader header;
 	uint64_t	start;
-	off_t		covered = 0;
-	int			journal = file->journalled ? lock_journal(file->inode, 0, &header) : -1;
 
-	if (journal >= 0)
-		covered = header.end;
-	end_change(journal);
-
-	if (fails(fault_due(file, OP_SYNC)))
-		return -1;
+	if (fails(fault_due(file, OP_SYNC, false)))
+		return false;
 	start = now();
 	if (control->queue_empty_at > start)
 		start = control->queue_empty_at;
 	if (control->sync_nanoseconds > 0 || control->bytes_per_second > 0)
 		sleep_until(start + control->sync_nanoseconds);
 	hang_without_power();
+	return true;
+}
 
-	journal = covered > 0 ? lock_journal(file->inode, 0, &header) : -1;
-	if (journal >= 0 && covered > header.synced && covered <= header.end)
+/* Makes durable the records of a file's journal in a span: all up to its end, or just one. */
+static void
+settle_records(ino_t inode, JournalSpan span)
+{
+	const bool	durable = true;
+	JournalHeader header;
+	int			journal = span.end > 0 ? lock_journal(inode, 0, &header) : -1;
+
+	if (journal >= 0 && span.end > header.synced && span.end <= header.end)
 	{
-		header.synced = covered;
-		write_journal(journal, &header, sizeof(header), 0);
-		fallocate(journal, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, FIRST_RECORD, covered - FIRST_RECORD);
+		if (span.start > header.synced)
+			write_journal(journal, &durable, sizeof(durable), span.start + (off_t) offsetof(UndoRecord, durable));
+		else
+		{
+			header.synced = span.end;
+			write_journal(journal, &header, sizeof(header), 0);
+			fallocate(journal, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, FIRST_RECORD, span.end - FIRST_RECORD);
+		}
 	}
 	end_change(journal);
+}
+
+/* Makes durable the changes that had finished when it was called. */
+static int
+sync_file(const ModelledFile *file)
+{
+	JournalHeader header;
+	JournalSpan covered = {0, 0};
+	long		names = file->settles_names ? count_name_changes() : 0;
+	int			journal = file->journalled ? lock_journal(file->inode, 0, &header) : -1;
+
+	if (journal >= 0)
+		covered.end = header.end;
+	end_change(journal);
+
+	if (!wait_for_disk(file))
+		return -1;
+	settle_records(file->inode, covered);
+	if (names > 0)
+		settle_name_changes(file->inode, names);
 	return 0;
 }
 
+static size_t
+total_length(const struct iovec *vector, int count)
+{
+	size_t		length = 0;
+
+	for (int i = 0; i < count; i++)
+		length += vector[i].iov_len;
+	return length;
+}
+
+/* Under O_DSYNC this write becomes durable, and no other that the file has had. */
 static ssize_t
 write_file(int fd, const struct iovec *vector, int count, off_t offset)
 {
-	Action		action = fault_due(&files[fd], OP_WRITE);
+	Action		action = fault_due(&files[fd], OP_WRITE, ends_before(fd, offset + (off_t) total_length(vector, count)));
+	JournalSpan record = {0, 0};
 	struct iovec part;
-	size_t		length = 0;
 	ssize_t		written;
 	int			journal;
 
@@ -305,17 +356,22 @@ write_file(int fd, const struct iovec *vector, int count, off_t offset)
 		vector = &part;
 		count = 1;
 	}
-	for (int i = 0; i < count; i++)
-		length += vector[i].iov_len;
 
-	journal = begin_change(fd, offset, (off_t) length, false);
+	journal = begin_change(fd, offset, (off_t) total_length(vector, count), false, &record);
 	written = REAL(pwritev) (fd, vector, count, offset);
 	end_change(journal);
 	if (written < 0)
 		return written;
 	queue_bytes(written);
 	hang_without_power();
-	return files[fd].synchronous && sync_file(&files[fd]) != 0 ? -1 : written;
+
+	if (files[fd].synchronous)
+	{
+		if (!wait_for_disk(&files[fd]))
+			return -1;
+		settle_records(files[fd].inode, record);
+	}
+	return written;
 }
 
 int
@@ -331,7 +387,10 @@ open(const char *path, int flags,...)
 	mode = flags & (O_CREAT | O_TMPFILE) ? va_arg(arguments, mode_t) : 0;
 	va_end(arguments);
 
-	fd = REAL(open) (path, relative ? flags & ~O_TRUNC : flags, mode);
+	if (relative && (flags & O_CREAT) && inode_of(path) == 0)
+		fd = create_file(path, flags & ~O_TRUNC, mode);
+	else
+		fd = REAL(open) (path, relative ? flags & ~O_TRUNC : flags, mode);
 	if (fd < 0 || fd >= MAX_DESCRIPTORS)
 		return fd;
 	free(files[fd].path);
@@ -343,11 +402,15 @@ open(const char *path, int flags,...)
 	files[fd].path = strdup(relative);
 	files[fd].inode = status.st_ino;
 	files[fd].journalled = control->power_cuts && S_ISREG(status.st_mode);
+	files[fd].settles_names = control->power_cuts && (S_ISDIR(status.st_mode) || sync_covers_creation(relative));
 	files[fd].synchronous = flags & O_DSYNC;
 	if ((flags & O_TRUNC) && status.st_size > 0)
 		require(ftruncate(fd, 0) == 0, path);
 	return fd;
 }
+
+/* Perl calls it by this name. */
+int			open64(const char *path, int flags,...) __attribute__((alias("open")));
 
 int
 close(int fd)
@@ -418,7 +481,7 @@ ftruncate(int fd, off_t size)
 	if (modelled(fd))
 	{
 		hang_without_power();
-		journal = begin_change(fd, size, 0, true);
+		journal = begin_change(fd, size, 0, true, NULL);
 	}
 	result = REAL(ftruncate) (fd, size);
 	end_change(journal);
@@ -444,9 +507,9 @@ posix_fallocate(int fd, off_t offset, off_t length)
 
 	if (modelled(fd))
 	{
-		if (fails(fault_due(&files[fd], OP_WRITE)))
+		if (fails(fault_due(&files[fd], OP_WRITE, ends_before(fd, offset + length))))
 			return errno;
-		journal = begin_change(fd, offset, length, false);
+		journal = begin_change(fd, offset, length, false, NULL);
 	}
 	result = REAL(posix_fallocate) (fd, offset, length);
 	end_change(journal);
@@ -463,30 +526,4 @@ int
 fdatasync(int fd)
 {
 	return modelled(fd) ? sync_file(&files[fd]) : REAL(fdatasync) (fd);
-}
-
-/* Changes to directories are durable at once, so they stop with the power. */
-int
-rename(const char *from, const char *to)
-{
-	if (below_root(to))
-		hang_without_power();
-	return REAL(rename) (from, to);
-}
-
-int
-unlink(const char *path)
-{
-	char		own[PATH_MAX];
-	struct stat status;
-
-	if (!below_root(path))
-		return REAL(unlink) (path);
-	hang_without_power();
-	if (lstat(path, &status) != 0 || REAL(unlink) (path) != 0)
-		return -1;
-	/* The journal goes first, as the pin keeps its inode from being reused. */
-	REAL(unlink) (state_path(own, status.st_ino, "undo"));
-	REAL(unlink) (state_path(own, status.st_ino, "file"));
-	return 0;
 }

@@ -4,12 +4,14 @@
  *
  * The state directory holds "control", and for each file that has been
  * written INODE.undo, its journal, and INODE.file, a hard link that follows
- * it through renames.
+ * it through renames.  "names" lists the changes to directories.  If change
+ * number N took away a file's name, N.gone is a hard link to that file.
  */
 #ifndef DISK_MODEL_H
 #define DISK_MODEL_H
 
 #include <fcntl.h>
+#include <libgen.h>
 #include <limits.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -38,6 +40,7 @@ typedef enum Action
 	ACTION_NONE,
 	ACTION_EIO,
 	ACTION_ENOSPC,
+	ACTION_FULL,				/* ENOSPC, if the write makes its file longer */
 	ACTION_SHORT,
 	ACTION_STALL,
 	ACTION_CUT,
@@ -81,7 +84,47 @@ typedef struct UndoRecord
 	off_t		saved_length;	/* less than length past the file's end */
 	off_t		old_size;
 	bool		truncation;
+	bool		durable;		/* a finished write under O_DSYNC or O_SYNC */
 } UndoRecord;
+
+typedef enum NameAction
+{
+	NAME_CREATED,
+	NAME_RENAMED,
+	NAME_UNLINKED,
+	NAME_DIRECTORY_REMOVED,
+} NameAction;
+
+/* A change to a directory.  Paths are below the root. */
+typedef struct NameChange
+{
+	bool		pending;		/* a power cut may still take it back */
+	NameAction	action;
+	ino_t		directory;		/* the one that holds path */
+	ino_t		inode;			/* what was created or renamed */
+	char		path[200];
+	char		old_path[200];	/* of a rename */
+} NameChange;
+
+/* Returns the inode that has this name, or 0. */
+static inline ino_t
+inode_of(const char *path)
+{
+	struct stat status;
+
+	return lstat(path, &status) == 0 ? status.st_ino : 0;
+}
+
+/* Returns the inode of the directory that holds this name, or 0. */
+static inline ino_t
+directory_of(const char *path)
+{
+	char		copy[PATH_MAX];
+	struct stat status;
+
+	snprintf(copy, sizeof(copy), "%s", path);
+	return stat(dirname(copy), &status) == 0 ? status.st_ino : 0;
+}
 
 static inline void
 require(bool succeeded, const char *what)

@@ -81,7 +81,7 @@ Makes all that a stopped node wrote durable.
 sub settle_disk
 {
 	my ($self) = @_;
-	$self->_disk_control('revert', 0, 0);
+	$self->_disk_control('revert', 0, 0, realpath($self->data_dir));
 	return;
 }
 
@@ -101,9 +101,9 @@ sub power_off
 
 =item $node->power_cut(seed => $seed, loss => 50)
 
-Kills the server and takes back C<loss> percent of the unsynced sectors; at 100,
-exactly what was synced remains. Clears the faults. Returns the number of
-sector writes undone.
+Kills the server and takes back C<loss> percent of the unsynced sectors, and of
+the unsynced changes to directories; at 100, exactly what was synced remains.
+Clears the faults. Returns the number of sector writes and changes undone.
 
 =cut
 
@@ -116,9 +116,10 @@ sub power_cut
 	my $undone = $self->_disk_control(
 		'revert',
 		$options{seed} // 1,
-		$options{loss} // 50);
+		$options{loss} // 50,
+		realpath($self->data_dir));
 	unlink $self->data_dir . '/postmaster.pid';
-	print "### Power cut on ", $self->name, " undid $undone sector writes\n";
+	print "### Power cut on ", $self->name, " undid $undone sector writes and changes to directories\n";
 	return $undone;
 }
 
@@ -172,7 +173,8 @@ sub kill_all
 =item $node->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall', skip => 0, count => 1e9)
 
 C<path> is a shell pattern below the data directory, in which C<*> matches C</>
-too. C<on> is C<write> or C<sync>. C<action> is C<EIO>, C<ENOSPC>, C<short>,
+too. C<on> is C<write> or C<sync>. C<action> is C<EIO>, C<ENOSPC>,
+C<full> (ENOSPC only for a write that makes its file longer), C<short>,
 C<stall> (until C<clear_faults>) or C<cut>: the write lands or the sync does not,
 and the power goes off; follow it with C<wait_for_fault> and C<power_cut>.
 
