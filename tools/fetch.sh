@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Prints the path of a checked source tarball: fetch.sh postgresql|pgtap
+# Prints the path of a checked source tarball: fetch.sh postgresql|pgtap|pg-auto-failover|repmgr
 #
-# Tried in order: the file named by PG_TARBALL or PGTAP_TARBALL, Debian's
-# source package, the project's own download.
+# Tried in order: the file named by the variable below, such as PG_TARBALL,
+# Debian's source package, the project's own download.
 
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
@@ -18,7 +18,17 @@ pgtap)
 	sha256=325ea79d0d2515bce96bce43f6823dcd3effbd6c54cb2a4d6c2384fffa3a14c7
 	url=https://github.com/theory/pgtap/archive/refs/tags/v$version.tar.gz
 	;;
-*) die "usage: $0 postgresql|pgtap" ;;
+pg-auto-failover)
+	variable=PG_AUTO_FAILOVER_TARBALL package=pg-auto-failover suite=trixie version=2.2
+	sha256=0f4018564e620592fcfb43d52ea2bc3ccba33bd824352fa9c7e55eb2ba0a4f6c
+	url=https://deb.debian.org/debian/pool/main/p/$package/${package}_$version.orig.tar.gz
+	;;
+repmgr)
+	variable=REPMGR_TARBALL package=repmgr suite=trixie version=5.5.0+debpgdg
+	sha256=d847c650b6b62cadf3eaedda8e23ae00e55c5221c44b5c43fda9a0d679c799ae
+	url=https://deb.debian.org/debian/pool/main/r/$package/${package}_$version.orig.tar.gz
+	;;
+*) die "usage: $0 postgresql|pgtap|pg-auto-failover|repmgr" ;;
 esac
 
 has_tested_checksum() {

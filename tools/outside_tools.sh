@@ -1,10 +1,41 @@
 #!/usr/bin/env bash
 # Puts the other projects' programs that t/full tests with into build/outside/bin.
+# pg_auto_failover and repmgr load into the server, so they are built against the
+# installation of the named flavour, and go there.
 
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
 
-"$ROOT/tools/packages.sh" full
+"$ROOT/tools/packages.sh" full failover
+
+server=$BUILD_DIR/${1:-check}
+
+# Release 2.2 is older than PostgreSQL 18.  It refuses that by its number, and
+# needs a macro that 18 has dropped.
+build_pg-auto-failover() {
+	sed -i 's/PG_VERSION_NUM >= 180000/PG_VERSION_NUM >= 190000/' src/monitor/version_compat.h &&
+		echo '#define GIT_VERSION "2.2"' >src/bin/pg_autoctl/git-version.h &&
+		make -s -j"$JOBS" -C src/monitor CFLAGS=-w install &&
+		make -s -j"$JOBS" -C src/bin/pg_autoctl CFLAGS='-w -O0 -DHAVE_LONG_INT_64' "LDFLAGS=-Wl,-rpath,$server/lib" install
+}
+
+build_repmgr() {
+	./configure && make -s -j"$JOBS" COPT='-w -O0' "rpathdir=$server/lib" install
+}
+
+# build_for_server PACKAGE PROGRAM: builds the package unless its program is there.
+build_for_server() {
+	local source=$BUILD_DIR/obj-$1 tarball
+	[ ! -x "$server/bin/$2" ] || return 0
+	tarball=$("$ROOT/tools/fetch.sh" "$1")
+	rm -rf "$source"
+	mkdir "$source"
+	tar -xf "$tarball" -C "$source" --strip-components=1 --no-same-owner
+	(cd "$source" && PATH=$server/bin:$PATH logged "$BUILD_DIR/logs/$1.log" "Building $1" "build_$1")
+}
+
+build_for_server pg-auto-failover pg_autoctl
+build_for_server repmgr repmgr
 
 from_pypi=('patroni[etcd3]>=4,<5' 'barman>=3.14,<4')
 debian_server=$(apt-cache depends postgresql | sed -n 's/.*Depends: postgresql-\([0-9]*\)$/\1/p')

@@ -8,12 +8,15 @@ declare -A groups=(
 	[build]="gcc make libc6-dev bison flex pkg-config perl patch bzip2 rsync
 		ca-certificates curl libreadline-dev zlib1g-dev liblz4-dev libzstd-dev
 		libssl-dev libicu-dev liburing-dev libipc-run-perl"
-	[test]="libcmocka-dev lz4 zstd clang libclang-rt-dev spin"
+	[test]="libcmocka-dev lz4 zstd clang libclang-rt-dev spin libdbd-pg-perl
+		libparallel-forkmanager-perl"
 	[lint]="clang-tidy shellcheck libperl-critic-perl"
 	[dist]="zip"
 	[deb]="dpkg-dev libkrb5-dev libldap2-dev libpam0g-dev libxml2-dev libxslt1-dev
 		libsystemd-dev uuid-dev tzdata"
 	[full]="git zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1"
+	[failover]="libncurses-dev libcurl4-openssl-dev libjson-c-dev libselinux1-dev libxslt1-dev
+		libpam0g-dev libkrb5-dev"
 	[bench]="sysbench valgrind"
 )
 

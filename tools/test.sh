@@ -195,11 +195,14 @@ done
 "$ROOT/tools/packages.sh" build test
 "$ROOT/tools/build.sh" "$flavour"
 if [[ " $* " == *" outside "* ]]; then
-	"$ROOT/tools/outside_tools.sh"
+	"$ROOT/tools/outside_tools.sh" "$flavour"
 	[[ ${2:-} == *.pl && $* != *debian_package* ]] || make -s -C "$ROOT" deb
 fi
 if [[ " $* " =~ \ (tap|outside)\  && ! -L $BUILD_DIR/stock ]]; then
 	"$ROOT/tools/server.sh" stock
+fi
+if [[ " $* " == *" outside "* || ${CLUSTER_BUILD:-} == released ]]; then
+	"$ROOT/tools/released.sh"
 fi
 open_sandbox "$flavour"
 
