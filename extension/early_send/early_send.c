@@ -7,15 +7,15 @@
 #include "headway.h"
 
 #include "access/xlog.h"
-#include "early_send.h"
-#include "replication/walsender.h"
+#include "primary.h"
+#include "standby.h"
 #include "utils/guc.h"
 
 bool		early_send = false;
 bool		hold_async_senders = false;
 int			standby_protocol = 0;
 
-/* Set for everyone, it would have stock clients sent messages that end them. */
+/* Only a client may set this.  Set for all, it would have stock clients sent messages that end them. */
 static bool
 check_standby_protocol(int *version, void **extra, GucSource source)
 {
@@ -26,23 +26,24 @@ check_standby_protocol(int *version, void **extra, GucSource source)
 static const char *
 why_not_on_standby(void)
 {
-	if (tail_state().promoting)
-		return "A promotion was interrupted. Promote this server again, or rebuild it.";
+	if (standby_wal().state == LIMIT_OVERRUN)
+		return "A promotion was interrupted. Let this standby follow a server that has the WAL which it replayed, or promote it again.";
 	if (!WalRcvStreaming())
 		return "This standby is not streaming. Check \"primary_conninfo\" and the server log.";
 	if (receiver->upstream == UPSTREAM_SILENT)
 		return "The upstream server does not offer early send. Preload the same release of pg_headway there.";
 	if (receiver->upstream == UPSTREAM_SENDS_FLUSHED)
 		return "The upstream server has \"pg_headway.early_send\" off, holds this standby behind its quorum, or is itself a standby.";
+	if (standby_wal().state == LIMIT_NONE)
+		return "The file for the replay limit could not be made; the server log says why.";
 	return NULL;
 }
 
 static const char *
 why_not_on_primary(void)
 {
-	for (int i = 0; i < max_wal_senders; i++)
-		if (sender_at(i)->early)
-			return NULL;
+	if (early_sender_count() > 0)
+		return NULL;
 	return "No standby that has caught up takes early WAL. Turn \"pg_headway.early_send\" on there too.";
 }
 
@@ -70,7 +71,7 @@ early_send_init(void)
 							 "Gives asynchronous standbys and logical clients only what the synchronous quorum has flushed.",
 							 NULL, &hold_async_senders, false, PGC_SIGHUP, 0, NULL, NULL, NULL);
 	DefineCustomIntVariable("pg_headway.standby_protocol",
-							"The newest version of early send that a connecting standby speaks.",
+							"The version of early send that a connecting standby speaks.",
 							NULL, &standby_protocol, 0, 0, INT_MAX,
 							PGC_BACKEND, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE,
 							check_standby_protocol, NULL, NULL);
@@ -83,10 +84,11 @@ early_send_init(void)
 	wal_replay_hooks = &replay_hooks;
 
 	headway_register_status("early_send", "pg_headway.early_send", report_status);
+	sender_state_init();
 	sender_init();
 	hold_init();
-	fence_init();
+	padding_init();
+	limit_init();
 	receiver_init();
-	tail_init();
 	replay_init();
 }

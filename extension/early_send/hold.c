@@ -1,15 +1,18 @@
 /*
  * hold.c
  *		Gives asynchronous clients only what the synchronous quorum has flushed.
+ *
+ * A sender that the quorum itself waits for must not be held, or neither would
+ * ever move again.  quorum_waits_for_me() is that rule.
  */
 #include "postgres.h"
 
 #include "headway.h"
 
 #include "access/xlog.h"
-#include "early_send.h"
 #include "libpq/libpq.h"
 #include "miscadmin.h"
+#include "primary.h"
 #include "replication/slot.h"
 #include "replication/syncrep.h"
 #include "replication/walsender.h"
@@ -17,9 +20,13 @@
 #include "storage/ipc.h"
 #include "storage/latch.h"
 #include "tcop/tcopprot.h"
+#include "utils/guc.h"
 #include "utils/wait_event.h"
 
-/* In all, a held sender delays shutdown by no more than this. */
+/* Nobody wakes a held sender when the quorum comes to wait for it, so it looks this often. */
+#define RECHECK_MS				100
+
+/* In all, a held logical sender delays shutdown by no more than this. */
 #define SHUTDOWN_PATIENCE_MS	5000
 #define SHUTDOWN_STEP_MS		10
 
@@ -31,14 +38,10 @@ quorum_is_defined(void)
 	return SyncRepStandbyNames != NULL && SyncRepStandbyNames[0] != '\0' && max_wal_senders > 0;
 }
 
-/* Its WAL only makes a backup whole, and the first standby is built from one. */
 static bool
-serves_base_backup(void)
+hold_is_on(void)
 {
-	return MyWalSnd->kind == REPLICATION_KIND_PHYSICAL &&
-		(strcmp(application_name, "pg_basebackup") == 0 ||
-		 (MyReplicationSlot != NULL && MyReplicationSlot->data.persistency == RS_TEMPORARY &&
-		  strncmp(NameStr(MyReplicationSlot->data.name), "pg_basebackup_", strlen("pg_basebackup_")) == 0));
+	return hold_async_senders && quorum_is_defined() && !RecoveryInProgress();
 }
 
 static XLogRecPtr
@@ -52,110 +55,155 @@ quorum_flushed(void)
 	return position;
 }
 
+/* Does synchronous_standby_names match the client of the walsender at this index? */
 static bool
-any_candidate_is_connected(bool logical_only)
+is_candidate(int index)
 {
-	for (const WalSnd *other = WalSndCtl->walsnds; other < WalSndCtl->walsnds + max_wal_senders; other++)
-		if (other->pid != 0 && other->sync_standby_priority > 0 && (!logical_only || other->kind == REPLICATION_KIND_LOGICAL))
+	return WalSndCtl->walsnds[index].pid != 0 && WalSndCtl->walsnds[index].sync_standby_priority > 0;
+}
+
+static bool
+any_candidate_is_connected(void)
+{
+	for (int i = 0; i < max_wal_senders; i++)
+		if (is_candidate(i))
 			return true;
 	return false;
 }
 
-/* A subscriber acknowledges nothing while it waits for such a worker. */
+/* Does a candidate decode from a failover slot, which waits for synchronized_standby_slots? */
+static bool
+candidate_has_failover_slot(void)
+{
+	for (int i = 0; i < max_wal_senders; i++)
+		for (int j = 0; is_candidate(i) && j < max_replication_slots; j++)
+		{
+			const ReplicationSlot *slot = &ReplicationSlotCtl->replication_slots[j];
+
+			if (slot->in_use && slot->data.failover && slot->active_pid == WalSndCtl->walsnds[i].pid)
+				return true;
+		}
+	return false;
+}
+
+/*
+ * May this walsender be streaming a table's first changes to a candidate?
+ * Nothing names its subscription, so the same host, role and database count.
+ */
 static bool
 may_sync_table_of_candidate(void)
 {
 	Oid			subscription;
 	Oid			table;
 
-	return MyWalSnd->kind == REPLICATION_KIND_LOGICAL &&
-		sscanf(application_name, "pg_%u_sync_%u_", &subscription, &table) == 2 && any_candidate_is_connected(true);
+	if (MyWalSnd->state == WALSNDSTATE_STARTUP || sscanf(application_name, "pg_%u_sync_%u_", &subscription, &table) != 2)
+		return false;
+	for (int i = 0; i < max_wal_senders; i++)
+		if (is_candidate(i) && sender_at(i)->client == sender_attach()->client)
+			return true;
+	return false;
 }
 
-/* Core has not looked yet if this walsender began on a standby, or has not begun. */
 static bool
-is_candidate(void)
+serves_base_backup(void)
+{
+	return strcmp(application_name, "pg_basebackup") == 0 ||
+		(MyReplicationSlot != NULL && MyReplicationSlot->data.persistency == RS_TEMPORARY &&
+		 strncmp(NameStr(MyReplicationSlot->data.name), "pg_basebackup_", strlen("pg_basebackup_")) == 0);
+}
+
+/*
+ * The quorum waits for its candidates, and for whatever one of those waits for:
+ * a subscriber for the workers that synchronize its tables, and for the
+ * standbys of its failover slot; a standby for the backup that it is made from.
+ */
+static bool
+quorum_waits_for_me(void)
+{
+	if (MyWalSnd->sync_standby_priority > 0)
+		return true;
+	if (MyWalSnd->kind == REPLICATION_KIND_LOGICAL)
+		return may_sync_table_of_candidate();
+	return serves_base_backup() ||
+		(MyReplicationSlot != NULL && SlotExistsInSyncStandbySlots(NameStr(MyReplicationSlot->data.name)) &&
+		 candidate_has_failover_slot());
+}
+
+/*
+ * Has core decide whether this walsender is a candidate.  It has not yet if
+ * the walsender began on a standby, or is still creating its slot.
+ */
+void
+hold_refresh_priority(void)
 {
 	bool		was_cascading = am_cascading_walsender;
 
-	if (MyWalSnd->sync_standby_priority == 0)
-	{
-		am_cascading_walsender = false;
-		SyncRepInitConfig();
-		am_cascading_walsender = was_cascading;
-	}
-	return MyWalSnd->sync_standby_priority > 0;
+	if (MyWalSnd->sync_standby_priority > 0 || !hold_is_on())
+		return;
+	am_cascading_walsender = false;
+	SyncRepInitConfig();
+	am_cascading_walsender = was_cascading;
 }
 
-static bool
-hold_applies(void)
+/* A clean stop hands physical standbys everything, so that a switchover loses nothing. */
+bool
+hold_applies_to_sender(bool stopping)
 {
-	if (!hold_async_senders || !quorum_is_defined() || RecoveryInProgress())
-		return false;
-	return MyWalSnd == NULL || !(is_candidate() || serves_base_backup() || may_sync_table_of_candidate());
+	return hold_is_on() && !(stopping && MyWalSnd->kind == REPLICATION_KIND_PHYSICAL) && !quorum_waits_for_me();
 }
 
-/* So that a switchover leaves the held standbys with the last checkpoint too. */
-static void
-await_quorum_at_shutdown(XLogRecPtr flushed)
+/* Holds this walsender, and returns how much of the flushed WAL it may send. */
+XLogRecPtr
+hold_back(XLogRecPtr flushed)
+{
+	Sender	   *self = sender_attach();
+	XLogRecPtr	quorum;
+
+	/* Set before the quorum is read, or its next advance could go unnoticed. */
+	sender_set_state(SENDER_HELD);
+	self->waiting = true;
+	quorum = quorum_flushed();
+	self->waiting = quorum < flushed;
+	if (self->waiting)
+		sender_check_again_in(RECHECK_MS);
+	return Min(quorum, flushed);
+}
+
+/*
+ * At shutdown core has a logical walsender decode all WAL, and would wait for
+ * ever.  This gives the quorum a moment, and exits if it still lacks some.
+ */
+void
+hold_end_logical_stream(XLogRecPtr wanted, XLogRecPtr flushed)
 {
 	static int	waited = 0;
 
-	for (; waited < SHUTDOWN_PATIENCE_MS && any_candidate_is_connected(false) && quorum_flushed() < flushed; waited += SHUTDOWN_STEP_MS)
+	for (; waited < SHUTDOWN_PATIENCE_MS && any_candidate_is_connected() && quorum_flushed() < flushed; waited += SHUTDOWN_STEP_MS)
 		WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, SHUTDOWN_STEP_MS, quorum_wait_event);
+	if (quorum_flushed() >= Min(wanted, flushed))
+		return;
+
+	ereport(LOG, errmsg("ending logical replication for shutdown, without the WAL that no synchronous standby has flushed"));
+	pq_flush_if_writable();
+	whereToSendOutput = DestNone;
+	proc_exit(0);
 }
 
+/* The SQL functions acknowledge nothing, so the quorum never waits for them. */
 XLogRecPtr
-hold_limit(XLogRecPtr flushed, bool stopping)
+hold_decoding_limit(void)
 {
-	bool		applies = hold_applies();
-	XLogRecPtr	limit = flushed;
-
-	/* Set before the quorum is read, or its next advance could go unnoticed. */
-	if (MyWalSnd != NULL)
-		my_sender()->subject_to_hold = my_sender()->held = applies;
-	if (applies)
-	{
-		if (stopping)
-			await_quorum_at_shutdown(flushed);
-		limit = quorum_flushed();
-
-		/*
-		 * It has that already, and shutdown waits until it has been sent as
-		 * much.
-		 */
-		if (MyWalSnd != NULL && MyWalSnd->kind == REPLICATION_KIND_PHYSICAL && MyWalSnd->state != WALSNDSTATE_STARTUP)
-			limit = Max(limit, MyWalSnd->flush);
-		if (MyWalSnd != NULL)
-			my_sender()->held = limit < flushed;
-	}
-	return Min(limit, flushed);
+	return hold_is_on() ? quorum_flushed() : PG_UINT64_MAX;
 }
 
-XLogRecPtr
-hold_logical_limit(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
-{
-	XLogRecPtr	limit = hold_limit(flushed, stopping);
-
-	/* Core would try to catch up for ever. */
-	if (stopping && limit < flushed && limit < wanted)
-	{
-		ereport(LOG, errmsg("ending logical replication for shutdown, without the WAL that no synchronous standby has flushed"));
-		pq_flush_if_writable();
-		whereToSendOutput = DestNone;
-		proc_exit(0);
-	}
-	return limit;
-}
-
-/* After a reply, which may have advanced the quorum. */
+/* Wakes the held senders after a candidate's reply, which may have advanced the quorum. */
 void
 hold_wake_senders(void)
 {
 	if (!hold_async_senders || MyWalSnd->sync_standby_priority == 0)
 		return;
 	for (int i = 0; i < max_wal_senders; i++)
-		if (sender_at(i)->held)
+		if (sender_at(i)->waiting)
 			sender_wake(sender_at(i));
 }
 
@@ -171,15 +219,9 @@ report_status(StringInfo detail)
 	return detail->len == 0;
 }
 
-static void
-name_wait_event(void *memory)
-{
-	quorum_wait_event = WaitEventExtensionNew("HeadwayQuorumAtShutdown");
-}
-
 void
 hold_init(void)
 {
-	headway_reserve_shared_memory("pg_headway hold", NULL, name_wait_event);
+	headway_reserve_wait_event("HeadwayQuorumAtShutdown", &quorum_wait_event);
 	headway_register_status("hold_async_senders", "pg_headway.hold_async_senders", report_status);
 }

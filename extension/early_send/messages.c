@@ -1,6 +1,6 @@
 /*
  * messages.c
- *		Reads what a primary sends, trusting none of it.
+ *		Reads and writes early send's messages, trusting none that arrives.
  */
 #include "postgres.h"
 
@@ -33,6 +33,7 @@ parse_hello(const char *body, size_t length, Message *message)
 	return NULL;
 }
 
+/* Splits a message from the upstream server into its fields. */
 const char *
 message_parse(char type, const char *body, size_t length, Message *message)
 {
@@ -63,6 +64,7 @@ message_parse(char type, const char *body, size_t length, Message *message)
 	}
 }
 
+/* Checks that the message may come next, and moves the stream's positions. */
 const char *
 stream_accept(Stream *stream, const Message *message)
 {
@@ -70,17 +72,38 @@ stream_accept(Stream *stream, const Message *message)
 	XLogRecPtr	confirmed = message->type == MESSAGE_WAL ? end : message->flushed;
 
 	if (message->type == MESSAGE_HELLO)
+	{
+		stream->greeted |= message->version == EARLY_SEND_PROTOCOL;
 		return NULL;
-	if (message->type != MESSAGE_WAL && !stream->early_agreed)
+	}
+	if (message->type != MESSAGE_WAL && !stream->greeted)
 		return "Early send was not agreed on this connection.";
 	if (message->type != MESSAGE_CONFIRM && (message->start != stream->received || end < message->start))
 		return "WAL does not continue where the last message ended.";
 	if (confirmed > end)
 		return "WAL is confirmed that was not sent.";
-	if (message->type == MESSAGE_EARLY && end > early_bound(message->flushed, stream->segment_size))
+	if (message->type == MESSAGE_EARLY && end > Max(confirmed, last_page_start(confirmed, stream->segment_size)))
 		return "Early WAL reaches too far beyond the flushed position.";
 
 	stream->received = end;
 	stream->confirmed = Max(stream->confirmed, confirmed);
 	return NULL;
+}
+
+void
+standby_status_encode(const StandbyStatus *status, char *body)
+{
+	uint64		wal_end = pg_hton64(status->wal_end);
+
+	body[0] = (char) status->flags;
+	body[1] = (char) status->protection;
+	memcpy(body + 2, &wal_end, sizeof(wal_end));
+}
+
+void
+standby_status_decode(const char *body, StandbyStatus *status)
+{
+	status->flags = body[0];
+	status->protection = body[1];
+	status->wal_end = read_uint64(body + 2);
 }

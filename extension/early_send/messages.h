@@ -9,7 +9,7 @@
 #include "access/xlogdefs.h"
 #include "datatype/timestamp.h"
 
-#define EARLY_SEND_PROTOCOL		1
+#define EARLY_SEND_PROTOCOL		2
 
 #define MESSAGE_WAL				'w' /* PostgreSQL's own */
 #define MESSAGE_HELLO			'H'
@@ -19,10 +19,12 @@
 
 #define HELLO_SENDS_EARLY		0x01
 #define STATUS_TAKES_EARLY		0x01
-#define STATUS_PROTECTS_PAGES	0x02
 
-#define WAL_MESSAGE_HEADER		24	/* after the type */
+/* The lengths of messages after their type. */
+#define WAL_MESSAGE_HEADER		24
+#define STANDBY_STATUS_LENGTH	10
 
+/* A message from the upstream server. */
 typedef struct Message
 {
 	char		type;
@@ -35,29 +37,54 @@ typedef struct Message
 	size_t		length;
 } Message;
 
+/* What a standby says about itself. */
+typedef struct StandbyStatus
+{
+	uint8		flags;
+	uint8		protection;		/* a StandbyProtection */
+	XLogRecPtr	wal_end;		/* including unconfirmed WAL */
+} StandbyStatus;
+
 /* What one connection has delivered on one timeline. */
 typedef struct Stream
 {
 	XLogRecPtr	received;
 	XLogRecPtr	confirmed;		/* never beyond received */
-	bool		early_agreed;
+	bool		greeted;		/* with this version of the protocol */
 	uint32		segment_size;
 } Stream;
 
 /*
- * Early bytes stay short of the last page of the flush pointer's segment, and
- * out of one that has nothing flushed: after a crash nothing would point to it.
+ * Where the last page of the position's segment starts.  Unconfirmed WAL never
+ * goes beyond that, so it cannot complete a segment for the archive.
  */
 static inline XLogRecPtr
-early_bound(XLogRecPtr flushed, uint32 segment_size)
+last_page_start(XLogRecPtr position, uint32 segment_size)
 {
-	XLogRecPtr	segment_end = (flushed + segment_size - 1) / segment_size * segment_size;
+	return position - position % segment_size + segment_size - XLOG_BLCKSZ;
+}
 
-	return segment_end - flushed <= XLOG_BLCKSZ ? flushed : segment_end - XLOG_BLCKSZ;
+/*
+ * How far a primary that has flushed up to the position may send.  It sends
+ * nothing early in a segment of which nothing is flushed, because after a
+ * crash it would have to begin that segment only to pad it.
+ */
+static inline XLogRecPtr
+early_bound(XLogRecPtr flushed, uint32 lead, uint32 segment_size)
+{
+	XLogRecPtr	last_page = last_page_start(flushed, segment_size);
+
+	if (flushed % segment_size == 0 || flushed >= last_page)
+		return flushed;
+	return Min(flushed + lead, last_page);
 }
 
 /* Both return NULL, or what is wrong; the stream then stays as it was. */
 extern const char *message_parse(char type, const char *body, size_t length, Message *message);
 extern const char *stream_accept(Stream *stream, const Message *message);
+
+/* body has STANDBY_STATUS_LENGTH bytes. */
+extern void standby_status_encode(const StandbyStatus *status, char *body);
+extern void standby_status_decode(const char *body, StandbyStatus *status);
 
 #endif							/* EARLY_SEND_MESSAGES_H */

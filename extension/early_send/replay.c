@@ -1,169 +1,137 @@
 /*
  * replay.c
- *		Keeps recovery from reading unconfirmed WAL, until it is promoted.
+ *		In the startup process: keeps recovery behind the replay limit, and
+ *		finds where the WAL ends.
  */
 #include "postgres.h"
 
-#include "access/xlog_internal.h"
 #include "headway.h"
 
 #include "access/timeline.h"
 #include "access/xlog.h"
+#include "access/xlog_internal.h"
 #include "access/xlogrecovery.h"
-#include "early_send.h"
-#include "wal_files.h"
+#include "standby.h"
+#include "wal_scan.h"
 
+typedef struct EndSearch
+{
+	XLogRecPtr	confirmed;
+	XLogRecPtr	end;
+} EndSearch;
+
+/* The archive may hold other WAL than what a promotion has begun to replay. */
 static bool
 may_restore(XLogSegNo segment)
 {
-	Tail		tail = tail_state();
-
-	/* The primary may have archived other WAL than the tail that is replayed. */
-	return !tail.promoting || segment < tail.segment;
+	return segment < limit_of_cascades() / wal_segment_size;
 }
 
 static int
-page_limit(TimeLineID timeline, XLogRecPtr page, bool restored)
+page_limit(XLogRecPtr page)
 {
-	Tail		tail = tail_state();
+	StandbyWal	wal = standby_wal();
+	XLogRecPtr	limit = limit_of_replay(&wal);
 
-	if (!tail.guarded || tail.promoting || page / wal_segment_size != tail.segment || timeline < tail.timeline)
-		return XLOG_BLCKSZ;
-
-	if (restored)
-	{
-		/* A whole copy has replaced the tail's file, or supersedes it. */
-		if (timeline > tail.timeline)
-			tail_discard_from(tail.limit);
-		tail_lift(ERROR);
-		tail_set_valid_end(InvalidXLogRecPtr);
-		return XLOG_BLCKSZ;
-	}
-	if (timeline > tail.timeline)
-		return XLOG_BLCKSZ;
-	return tail.limit <= page ? 0 : Min(tail.limit - page, XLOG_BLCKSZ);
+	return limit <= page ? 0 : (int) Min(limit - page, XLOG_BLCKSZ);
 }
 
 /*
- * What lies beyond a fork is dead.  What lies before it may still differ from
- * the new primary's WAL, so it stays behind the limit until it is sent again.
+ * Notes the end of each record but an unconfirmed segment switch.  Replaying
+ * that would begin the new timeline in the next segment, and nobody would
+ * archive this one.  No commit is lost: only confirmed WAL follows a switch.
  */
-static void
-follow_history(const List *history)
+static bool
+note_end(XLogReaderState *record, void *context)
 {
-	Tail		tail = tail_state();
+	EndSearch  *search = context;
+	bool		is_switch = XLogRecGetRmid(record) == RM_XLOG_ID && (XLogRecGetInfo(record) & ~XLR_INFO_MASK) == XLOG_SWITCH;
 
-	if (!tail.guarded || tail.promoting)
-		return;
-	foreach_ptr(TimeLineHistoryEntry, entry, history)
-	{
-		if (entry->tli != tail.timeline || entry->end == InvalidXLogRecPtr)
-			continue;
-		tail_discard_from(entry->end);
-		if (entry->end <= tail.limit)
-			tail_lift(ERROR);
-	}
+	if (!is_switch || record->ReadRecPtr + SizeOfXLogRecord <= search->confirmed)
+		search->end = record->EndRecPtr;
+	return true;
 }
 
-/* Elections need this before replay has got there. */
-static void
-find_valid_end(const List *history)
+/* Reads on from a record that replay has reached, to learn what a promotion would. */
+void
+find_end_of_wal(XLogRecPtr start)
 {
+	StandbyWal	wal = standby_wal();
+	List	   *history = readTimeLineHistory(recoveryTargetTLI);
+	EndSearch	search = {wal.state == LIMIT_NONE ? PG_UINT64_MAX : wal.confirmed, start};
+	const TimeLineHistoryEntry *last = llast(history);
+
+	/* A timeline that is not in the history is abandoned whole. */
+	XLogRecPtr	fork = InvalidXLogRecPtr;
+
+	wal_scan(start, history, note_end, &search);
 	foreach_ptr(TimeLineHistoryEntry, entry, history)
 	{
-		XLogRecPtr	end = wal_valid_end(entry->tli);
-
-		if (end > entry->begin)
-		{
-			tail_set_valid_end(entry->end == InvalidXLogRecPtr ? end : Min(end, entry->end));
-			return;
-		}
+		if (entry->tli == wal.timeline)
+			fork = entry->end == InvalidXLogRecPtr ? PG_UINT64_MAX : entry->end;
+		if (entry->begin < search.end && entry->tli > last->tli)
+			last = entry;
 	}
+	limit_found_end(last->tli, last->begin, search.end, fork);
+	list_free_deep(history);
 }
 
 static void
 timeline_chosen(void)
 {
-	Tail		tail = tail_state();
-	List	   *history;
+	XLogRecPtr	replayed = GetXLogReplayRecPtr(NULL);
 
-	if (!tail.guarded && !early_send && tail.valid_end == InvalidXLogRecPtr)
-		return;
-	history = readTimeLineHistory(recoveryTargetTLI);
-
-	/* First, so that what a fork discards is counted. */
-	if (tail.guarded && tail.valid_end == InvalidXLogRecPtr)
-		tail_set_valid_end(wal_valid_end(tail.timeline));
-	follow_history(history);
-	find_valid_end(history);
-	list_free_deep(history);
+	/* Before redo, at_start() is still to come. */
+	if (replayed != InvalidXLogRecPtr)
+		find_end_of_wal(replayed);
 }
 
-static bool
-end_of_wal(void)
-{
-	static bool retried = false;
-	Tail		tail;
-
-	if (retried || !tail_state().guarded)
-		return false;
-	retried = true;
-
-	XLogShutdownWalRcv();
-	tail = tail_state();
-	if (tail.guarded && !tail.promoting && wal_valid_end(tail.timeline) > tail.limit)
-	{
-		ereport(LOG, errmsg("replaying the WAL after %X/%X, which the primary has not confirmed", LSN_FORMAT_ARGS(tail.limit)));
-		tail_begin_promotion();
-	}
-	return true;
-}
-
-/* A limit that guards no record would only keep stock binaries out. */
+/* Elections and followers need the end of WAL before replay has got there. */
 static void
-lift_if_idle(void)
+at_start(const ControlFileData *control)
 {
-	Tail		tail = tail_state();
+	bool		is_backup = control->backupStartPoint != InvalidXLogRecPtr;
+	XLogRecPtr	start = is_backup ? control->checkPoint : Max(control->checkPoint, control->minRecoveryPoint);
+	StandbyWal	wal = standby_wal();
 
-	if (!tail.guarded || tail.promoting ||
-		(tail.written_end > tail.limit && wal_valid_end(tail.timeline) > tail.limit))
+	/* Without a signal file, this start is itself a promotion. */
+	if (!ArchiveRecoveryRequested)
+	{
+		if (wal.state != LIMIT_NONE)
+			promotion_begin(start);
 		return;
-	tail_discard_from(tail.limit);
-	tail_lift(LOG);
+	}
+
+	/* The walreceiver has had to fetch the checkpoint, so pg_wal holds nothing else. */
+	if (WalRcvStreaming())
+		return;
+	find_end_of_wal(start);
+	wal = standby_wal();
+	if (wal.state != LIMIT_NONE)
+		XLogWalRcvPublish(Min(wal.confirmed, wal.end), wal.timeline);
 }
 
 static void
 at_stage(ServerStage stage, const ControlFileData *control)
 {
-	switch (stage)
-	{
-		case STAGE_BEFORE_INIT:
-			tail_load(control);
-			break;
-		case STAGE_BEFORE_REDO:
-			/* Without a signal file, this start is itself a promotion. */
-			if (ArchiveRecoveryRequested)
-				timeline_chosen();
-			else if (tail_state().guarded)
-				tail_begin_promotion();
-			break;
-		case STAGE_WAL_WRITABLE:
-			break;
-		case STAGE_BEFORE_OPEN:
-			tail_lift(FATAL);
-			break;
-		case STAGE_SHUT_DOWN:
-			lift_if_idle();
-			break;
-	}
+	if (stage == STAGE_BEFORE_INIT)
+		limit_load(control);
+	else if (stage == STAGE_BEFORE_REDO)
+		at_start(control);
+	else if (stage == STAGE_BEFORE_OPEN && standby_wal().state != LIMIT_NONE)
+		limit_set_state(LIMIT_NONE, FATAL);
+	else if (stage == STAGE_SHUT_DOWN)
+		limit_lift_if_idle(LOG);
 }
 
 const WalReplayHooks replay_hooks = {
 	.may_restore = may_restore,
+	.restored = limit_restored,
 	.page_limit = page_limit,
 	.timeline_chosen = timeline_chosen,
-	.end_of_wal = end_of_wal,
-	.keep_from = fence_keep_from,
+	.promote_called = promotion_release_snapshot,
+	.end_of_wal = promotion_at_end_of_wal,
+	.branching = promotion_record_shared_wal,
 };
 
 void

@@ -1,161 +1,71 @@
 /*
  * sender.c
- *		In walsenders: agrees on early send, sends from wal_buffers, confirms.
+ *		In walsenders: decides how far to send, marks unconfirmed WAL, and
+ *		confirms it once it is flushed.
  */
 #include "postgres.h"
 
-#include "access/xlog_internal.h"
 #include "headway.h"
 
 #include "access/xlog.h"
-#include "access/xlogutils.h"
-#include "early_send.h"
 #include "libpq/libpq.h"
-#include "miscadmin.h"
 #include "port/pg_bswap.h"
+#include "primary.h"
 #include "replication/slot.h"
 #include "replication/walsender.h"
 #include "replication/walsender_private.h"
-#include "storage/ipc.h"
-#include "storage/proc.h"
-#include "utils/timeout.h"
+#include "standby.h"
+#include "utils/timestamp.h"
 
 /* A large transaction's WAL is sent ahead in pieces of this size. */
-#define EARLY_PIECE_BYTES (128 * 1024)
+#define EARLY_PIECE_BYTES ((XLogRecPtr) 128 * 1024)
 
 /*
- * Core's wake-up misses a flush that ends just as the walsender goes to sleep.
- * That is urgent only where commits may be waiting.
+ * Core's wake-up misses a flush that ends just as the walsender goes to sleep,
+ * so a sender that owes a confirmation also looks by a timer.  That is urgent
+ * only where commits may be waiting.
  */
-#define EAGER_CONFIRM_CHECK_MS 5
-#define CONFIRM_CHECK_MS 100
+#define EAGER_CHECK_MS 5
+#define CHECK_MS 100
+
+/* A standby takes its primary for gone when no confirmation has come for so long. */
+#define CATCH_UP_AFTER_MS 500
 
 #define FEW_STANDBYS 3
 #define NO_HELLO_SENT (-1)
 
-typedef struct Senders
+/* What this walsender knows about its client. */
+typedef struct Client
 {
-	pg_atomic_uint32 early_count;
-	pg_atomic_uint64 requested; /* WAL up to here is worth sending */
-	Sender		senders[FLEXIBLE_ARRAY_MEMBER];
-} Senders;
+	int			hello_sent;		/* the flags of the last greeting */
+	bool		has_answered;	/* it has sent its status */
+	StandbyStatus status;
+	TimeLineID	timeline;		/* that is being streamed */
+	XLogRecPtr	flushed;		/* what the next message may confirm */
+	XLogRecPtr	confirmed;		/* what it has been told is flushed */
+	bool		was_passed;		/* its unconfirmed WAL is a standby's own */
+	uint64		generation;		/* of that WAL */
+	XLogRecPtr	owed_to_slot;	/* acknowledged, but not yet flushed here */
+} Client;
 
-static Senders *shared;
+static Client client = {.hello_sent = NO_HELLO_SENT};
 
-static Sender *self = NULL;
-static int	hello_sent = NO_HELLO_SENT;
-static bool standby_takes_early = false;
-static XLogRecPtr known_flushed = InvalidXLogRecPtr;
-static XLogRecPtr confirmed = InvalidXLogRecPtr;
-static XLogRecPtr early_end = InvalidXLogRecPtr;
-static XLogRecPtr owed_to_slot = InvalidXLogRecPtr;
-
-static Size
-senders_size(void)
-{
-	return offsetof(Senders, senders) + max_wal_senders * sizeof(Sender);
-}
-
-static void
-senders_attach(void *memory)
-{
-	shared = memory;
-	pg_atomic_init_u32(&shared->early_count, 0);
-	pg_atomic_init_u64(&shared->requested, InvalidXLogRecPtr);
-	for (int i = 0; i < max_wal_senders; i++)
-		for (int counter = 0; counter < SENDER_COUNTERS; counter++)
-			pg_atomic_init_u64(&shared->senders[i].counters[counter], 0);
-}
-
-static void
-reset_counters(Sender *sender)
-{
-	for (int counter = 0; counter < SENDER_COUNTERS; counter++)
-		pg_atomic_write_u64(&sender->counters[counter], 0);
-}
-
-static void
-senders_reset(void)
-{
-	for (int i = 0; i < max_wal_senders; i++)
-		reset_counters(sender_at(i));
-}
-
-static StandbyProtection
-protection_at(int index)
-{
-	return sender_at(index)->protection;
-}
+/* WAL up to here is worth sending early. */
+static pg_atomic_uint64 *requested;
 
 void
 sender_init(void)
 {
-	headway_reserve_shared_memory("pg_headway WAL senders", senders_size, senders_attach);
-	headway_register_reset(senders_reset);
-	headway_standby_protection = protection_at;
+	headway_reserve_memory("pg_headway requested WAL", (void *) &requested, sizeof(*requested), NULL);
 }
 
-Sender *
-sender_at(int index)
-{
-	return &shared->senders[index];
-}
-
-void
-sender_wake(const Sender *sender)
-{
-	SetLatch(&GetPGProcByNumber(sender->process)->procLatch);
-}
-
-static void
-set_early(bool early)
-{
-	if (early == self->early || (early && !fence_arm()))
-		return;
-	self->early = early;
-	pg_atomic_fetch_add_u32(&shared->early_count, early ? 1 : -1);
-	if (!early)
-	{
-		self->eager = false;
-		fence_release(early_end);
-	}
-}
-
-static void
-leave_slot(int code, Datum argument)
-{
-	set_early(false);
-	self->subject_to_hold = self->held = false;
-	self->protection = STANDBY_PROTECTION_UNKNOWN;
-	self->pid = 0;
-}
-
-Sender *
-my_sender(void)
-{
-	if (self == NULL)
-	{
-		self = sender_at(MyWalSnd - WalSndCtl->walsnds);
-		reset_counters(self);
-		self->process = MyProcNumber;
-		self->pid = MyProcPid;
-		on_shmem_exit(leave_slot, 0);
-	}
-	return self;
-}
-
-static void
-count(SenderCounter counter, uint64 amount)
-{
-	pg_atomic_fetch_add_u64(&my_sender()->counters[counter], amount);
-}
-
+/* Any process: has the eager senders send WAL up to the position. */
 static void
 request_sending(XLogRecPtr position)
 {
-	if (pg_atomic_read_u32(&shared->early_count) == 0 || position <= pg_atomic_read_u64(&shared->requested))
+	if (early_sender_count() == 0 || position <= pg_atomic_read_u64(requested))
 		return;
-	pg_atomic_monotonic_advance_u64(&shared->requested, position);
+	pg_atomic_monotonic_advance_u64(requested, position);
 	for (int i = 0; i < max_wal_senders; i++)
 		if (sender_at(i)->eager)
 			sender_wake(sender_at(i));
@@ -169,37 +79,39 @@ page_filled(XLogRecPtr start, XLogRecPtr end)
 }
 
 /*
- * Commits wait only for synchronous candidates.  The others send early when
- * they happen to be awake, which costs no extra message; if there is no
- * candidate and they are few, the first of them is woken like one.
+ * Commits wait only for synchronous candidates, so those are woken for each
+ * flush.  The others send early when they happen to be awake, which costs no
+ * extra message.  If there is no candidate and they are few, the first of them
+ * is woken like one.
  */
 static bool
-should_be_eager(void)
+should_be_eager(const Sender *self)
 {
 	if (MyWalSnd->sync_standby_priority > 0)
 		return true;
-	if (pg_atomic_read_u32(&shared->early_count) > FEW_STANDBYS)
+	if (early_sender_count() > FEW_STANDBYS)
 		return false;
 	for (int i = 0; i < max_wal_senders; i++)
-		if (sender_at(i)->early && sender_at(i) != self &&
+		if (sender_at(i)->state == SENDER_EARLY && sender_at(i) != self &&
 			(sender_at(i) < self || WalSndCtl->walsnds[i].sync_standby_priority > 0))
 			return false;
 	return true;
 }
 
+/* Greets a standby of this release, and again whenever the offer changes. */
 static void
-send_hello(bool sends_early)
+greet(bool offers_early)
 {
 	uint32		version = pg_hton32(EARLY_SEND_PROTOCOL);
 	char		message[1 + sizeof(version) + 1] = {MESSAGE_HELLO};
-	int			flags = sends_early ? HELLO_SENDS_EARLY : 0;
+	int			flags = offers_early ? HELLO_SENDS_EARLY : 0;
 
-	if (flags == hello_sent)
+	if (standby_protocol != EARLY_SEND_PROTOCOL || flags == client.hello_sent)
 		return;
 	memcpy(message + 1, &version, sizeof(version));
 	message[1 + sizeof(version)] = (char) flags;
 	pq_putmessage_noblock('d', message, sizeof(message));
-	hello_sent = flags;
+	client.hello_sent = flags;
 }
 
 static void
@@ -210,184 +122,221 @@ send_confirmation(XLogRecPtr position)
 
 	memcpy(message + 1, &encoded, sizeof(encoded));
 	pq_putmessage_noblock('d', message, sizeof(message));
-	confirmed = position;
+	client.confirmed = position;
 }
 
-static void
-wake_only(void)
-{
-	/* The signal's handler has set the latch. */
-}
-
-static void
-check_again_soon(void)
-{
-	static TimeoutId timer = MAX_TIMEOUTS;
-
-	if (timer == MAX_TIMEOUTS)
-		timer = RegisterTimeout(USER_TIMEOUT, wake_only);
-	if (!get_timeout_active(timer))
-		enable_timeout_after(timer, self->eager ? EAGER_CONFIRM_CHECK_MS : CONFIRM_CHECK_MS);
-}
-
+/* On a primary: waits until the WAL that is worth sending is in wal_buffers, and returns its end. */
 static XLogRecPtr
-early_limit(XLogRecPtr flushed)
+plan_early(Sender *self, XLogRecPtr flushed)
 {
 	XLogRecPtr	wanted;
 
-	self->eager = should_be_eager();
+	/* A request must either see that this sender is eager, or be seen here. */
+	self->eager = should_be_eager(self);
 	pg_memory_barrier();
-	wanted = Min(pg_atomic_read_u64(&shared->requested), early_bound(flushed, wal_segment_size));
+	wanted = Min(pg_atomic_read_u64(requested), early_bound(flushed, early_lead(), wal_segment_size));
 	if (wanted <= flushed)
 		return flushed;
 	WaitXLogInsertionsToFinish(wanted);
 	return wanted;
 }
 
+/*
+ * On a standby whose primary is gone: passes unconfirmed WAL on, so that a
+ * follower can catch up before it is promoted.  Returns how far to send.
+ *
+ * A follower that has as much WAL gets none.  Where the two differ, the longer
+ * has every acknowledged commit, so the shorter must not replace it.
+ */
 static XLogRecPtr
-physical_limit(XLogRecPtr sent, XLogRecPtr flushed, bool current, bool stopping)
+plan_catch_up(void)
 {
-	XLogRecPtr	limit = hold_limit(flushed, stopping);
-	bool		offers_early = !my_sender()->subject_to_hold && early_send && current;
+	static XLogRecPtr stuck_at = InvalidXLogRecPtr;
+	static TimestampTz stuck_since = 0;
+	StandbyWal	wal = standby_wal();
+	bool		passes = wal.state != LIMIT_NONE && wal.timeline == client.timeline &&
+		wal.end > Max(wal.confirmed, client.status.wal_end);
 
-	if (standby_protocol >= EARLY_SEND_PROTOCOL)
-		send_hello(offers_early);
-	set_early(offers_early && standby_takes_early && !stopping &&
-			  (sent >= flushed || MyWalSnd->state == WALSNDSTATE_STREAMING));
-	if (self->early)
-		limit = early_limit(flushed);
+	if (passes && wal.confirmed != stuck_at)
+	{
+		stuck_at = wal.confirmed;
+		stuck_since = GetCurrentTimestamp();
+	}
+	if (passes && !TimestampDifferenceExceeds(stuck_since, GetCurrentTimestamp(), CATCH_UP_AFTER_MS))
+	{
+		passes = false;
+		sender_check_again_in(CHECK_MS);
+	}
+	sender_set_state(passes ? SENDER_PASSING : SENDER_PLAIN);
+	if (!passes)
+		return client.flushed;
+
+	if (!client.was_passed)
+		client.generation = wal.generation;
+	client.was_passed = true;
+	client.flushed = Max(client.flushed, wal.confirmed);
+	return wal.end;
+}
+
+/*
+ * If this standby has dropped WAL that it had passed on, a confirmation would
+ * vouch for the wrong bytes.  On a new connection the follower gets them all
+ * again, and compares.
+ */
+static void
+check_passed_wal(const Sender *self)
+{
+	client.was_passed &= client.confirmed < self->early_end;
+	if (client.was_passed && standby_wal().generation != client.generation)
+		ereport(ERROR,
+				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("this standby has replaced unconfirmed WAL that it had passed on"),
+				errhint("No action is needed: the follower reconnects by itself."));
+}
+
+/* Moves the slot to a position that the standby acknowledged before it was flushed here. */
+static void
+settle_slot(XLogRecPtr flushed)
+{
+	if (client.owed_to_slot != InvalidXLogRecPtr && client.owed_to_slot <= flushed && MyReplicationSlot != NULL)
+	{
+		PhysicalConfirmReceivedLocation(client.owed_to_slot);
+		client.owed_to_slot = InvalidXLogRecPtr;
+	}
+}
+
+/* Sets a physical walsender's state, sends what is not WAL, and returns how far to send WAL. */
+static XLogRecPtr
+plan_physical(XLogRecPtr sent, XLogRecPtr flushed, TimeLineID timeline, bool historic, bool stopping)
+{
+	Sender	   *self = sender_attach();
+	XLogRecPtr	limit;
+	bool		held;
+	bool		offers_early;
+
+	/* A connection that goes on to the next timeline starts afresh. */
+	if (timeline != client.timeline)
+		self->early_end = InvalidXLogRecPtr;
+	client.timeline = timeline;
+	client.flushed = limit = am_cascading_walsender ? Min(flushed, limit_of_cascades()) : flushed;
+	check_passed_wal(self);
+
+	hold_refresh_priority();
+	held = hold_applies_to_sender(stopping);
+	offers_early = early_send && !held && !historic && !am_cascading_walsender;
+	greet(offers_early);
+
+	if (held)
+		limit = hold_back(flushed);
+	else if (offers_early && (client.status.flags & STATUS_TAKES_EARLY) && !stopping &&
+			 (sent >= flushed || MyWalSnd->state == WALSNDSTATE_STREAMING))
+		sender_set_state(SENDER_EARLY);
+	else if (am_cascading_walsender && client.has_answered && !historic)
+		limit = plan_catch_up();
+	else
+		sender_set_state(SENDER_PLAIN);
+
+	if (self->state == SENDER_EARLY)
+		limit = plan_early(self, flushed);
 	else if (!early_send)
-		fence_disarm_if_unused();
-	known_flushed = flushed;
+		padding_flag_remove_if_unused();
 
 	/* More WAL would carry the confirmation itself. */
-	if (limit <= sent && confirmed < Min(early_end, flushed))
-		send_confirmation(Min(sent, flushed));
-	if (Max(limit, early_end) > flushed)
-		check_again_soon();
-
-	if (owed_to_slot != InvalidXLogRecPtr && owed_to_slot <= flushed && MyReplicationSlot != NULL)
-	{
-		PhysicalConfirmReceivedLocation(owed_to_slot);
-		owed_to_slot = InvalidXLogRecPtr;
-	}
+	if (limit <= sent && client.confirmed < Min(self->early_end, client.flushed))
+		send_confirmation(Min(sent, client.flushed));
+	if (Max(limit, self->early_end) > client.flushed)
+		sender_check_again_in(self->eager ? EAGER_CHECK_MS : CHECK_MS);
+	settle_slot(client.flushed);
 	return Max(limit, sent);
 }
 
+/* Sets a logical walsender's state, and returns how far it may decode. */
+static XLogRecPtr
+plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
+{
+	sender_attach();
+	hold_refresh_priority();
+	if (!hold_applies_to_sender(stopping))
+	{
+		sender_set_state(SENDER_PLAIN);
+		return Min(flushed, limit_of_cascades());
+	}
+	if (stopping)
+		hold_end_logical_stream(wanted, flushed);
+	return hold_back(flushed);
+}
+
+static XLogRecPtr
+decoding_limit(void)
+{
+	return RecoveryInProgress() ? limit_of_cascades() : hold_decoding_limit();
+}
+
+/* Marks a finished message that holds unconfirmed WAL as such. */
 static void
 frame(char *message, XLogRecPtr end)
 {
+	Sender	   *self = sender_attach();
 	uint64		start;
-	uint64		flushed = pg_hton64(known_flushed);
+	uint64		flushed = pg_hton64(client.flushed);
 
-	if (!self->early || end <= known_flushed)
-	{
-		confirmed = end;
+	client.confirmed = Min(end, client.flushed);
+	if (end <= client.flushed)
 		return;
-	}
+
+	Assert(self->state == SENDER_EARLY || self->state == SENDER_PASSING);
 	memcpy(&start, message + 1, sizeof(start));
 	message[0] = MESSAGE_EARLY;
 	memcpy(message + 1 + sizeof(start), &flushed, sizeof(flushed));
-	count(EARLY_BYTES, end - Max(pg_ntoh64(start), known_flushed));
-	confirmed = known_flushed;
-	early_end = end;
-}
-
-/* A page that has left wal_buffers is in its file, though later ones may not be. */
-static Size
-read_physical(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size length, TimeLineID timeline)
-{
-	Size		done = 0;
-
-	for (;;)
-	{
-		Size		part = WALReadFromBuffers(buffer + done, start + done, length - done, timeline);
-		WALReadError failure;
-
-		count(BUFFER_READ_BYTES, part);
-		done += part;
-		if (done == length || !self->early || start + length <= GetXLogWriteRecPtr())
-			return done;
-
-		part = Min(length - done, XLOG_BLCKSZ - (start + done) % XLOG_BLCKSZ);
-		if (!WALRead(reader, buffer + done, start + done, part, timeline, &failure))
-			WALReadRaiseError(&failure);
-		count(FILE_READ_BYTES, part);
-		done += part;
-	}
-}
-
-static Size
-read_logical(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size length, TimeLineID timeline)
-{
-	if (WALReadFromBuffers(buffer, start, length, timeline) < length)
-		return 0;
-
-	/* The reader is about to take its open file for this page's segment. */
-	if (reader->seg.ws_file >= 0 && !XLByteInSeg(start, reader->seg.ws_segno, wal_segment_size))
-		wal_segment_close(reader);
-	count(BUFFER_READ_BYTES, length);
-	return length;
-}
-
-static Size
-read_wal(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size length, TimeLineID timeline)
-{
-	Size		done = 0;
-
-	/* A client may ask for position 0, which core then reports as removed. */
-	if (XLogRecPtrIsInvalid(start))
-		return 0;
-
-	/* Core itself looks in the buffers only once it has had a file open. */
-	if (MyWalSnd->kind == REPLICATION_KIND_PHYSICAL)
-		done = read_physical(reader, buffer, start, length, early_send ? timeline : reader->seg.ws_tli);
-	else if (early_send)
-		done = read_logical(reader, buffer, start, length, timeline);
-	if (done < length)
-		count(FILE_READ_BYTES, length - done);
-	return done;
+	sender_count(EARLY_BYTES, end - Max(pg_ntoh64(start), client.flushed));
+	self->early_end = end;
 }
 
 static bool
 take_message(char type, const char *body, Size length)
 {
-	if (type != MESSAGE_STANDBY_STATUS || length != 1 || hello_sent == NO_HELLO_SENT)
+	Sender	   *self = sender_attach();
+
+	if (type != MESSAGE_STANDBY_STATUS || length != STANDBY_STATUS_LENGTH || client.hello_sent == NO_HELLO_SENT)
 		return false;
-	standby_takes_early = (body[0] & STATUS_TAKES_EARLY) != 0;
-	self->protection = (body[0] & STATUS_PROTECTS_PAGES) ? STANDBY_PROTECTED : STANDBY_UNPROTECTED;
+	standby_status_decode(body, &client.status);
+	client.has_answered = true;
+	self->protection = client.status.protection;
 	headway_standby_reported(self->protection);
 	return true;
 }
 
+/* After each reply of a client; returns the position for its slot. */
 static XLogRecPtr
 after_reply(XLogRecPtr flush)
 {
+	Sender	   *self = sender_attach();
 	XLogRecPtr	own_flush;
 
 	hold_wake_senders();
 	if (MyWalSnd->kind != REPLICATION_KIND_PHYSICAL)
 		return flush;
 
-	/* Of the clients that do not greet, only a standby reports replay. */
-	if (standby_protocol == 0 && MyWalSnd->apply != InvalidXLogRecPtr)
-		my_sender()->protection = STANDBY_UNPROTECTED;
-	if (my_sender()->protection != STANDBY_PROTECTION_UNKNOWN)
+	/* Of the clients that are not greeted, only a standby reports replay. */
+	if (standby_protocol != EARLY_SEND_PROTOCOL && MyWalSnd->apply != InvalidXLogRecPtr)
+		self->protection = STANDBY_UNPROTECTED;
+	if (self->protection != STANDBY_PROTECTION_UNKNOWN)
 		headway_standby_reported(self->protection);
-	if (early_end == InvalidXLogRecPtr)
+	if (self->early_end == InvalidXLogRecPtr)
 		return flush;
 
 	/* A slot must not point at WAL that a crash would take back. */
-	own_flush = GetFlushRecPtr(NULL);
-	owed_to_slot = flush > own_flush ? flush : InvalidXLogRecPtr;
+	own_flush = RecoveryInProgress() ? client.flushed : GetFlushRecPtr(NULL);
+	client.owed_to_slot = flush > own_flush ? flush : InvalidXLogRecPtr;
 	return Min(flush, own_flush);
 }
 
 const WalSendHooks sender_hooks = {
 	.flushing = request_sending,
 	.page_filled = page_filled,
-	.physical_limit = physical_limit,
-	.logical_limit = hold_logical_limit,
+	.plan_physical = plan_physical,
+	.plan_logical = plan_logical,
+	.decoding_limit = decoding_limit,
 	.read_wal = read_wal,
 	.frame = frame,
 	.message = take_message,

@@ -6,9 +6,9 @@
 
 #include "headway.h"
 
-#include "early_send.h"
-#include "funcapi.h"
+#include "primary.h"
 #include "replication/walsender.h"
+#include "standby.h"
 #include "utils/pg_lsn.h"
 #include "utils/timestamp.h"
 
@@ -18,32 +18,27 @@ PG_FUNCTION_INFO_V1(headway_wal_receiver);
 Datum
 headway_wal_senders(PG_FUNCTION_ARGS)
 {
-	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
-
-	headway_require_preload();
-	InitMaterializedSRF(fcinfo, 0);
+	headway_begin_rows(fcinfo);
 
 	for (int i = 0; i < max_wal_senders; i++)
 	{
-		Sender	   *sender = sender_at(i);
-		StandbyProtection protection = sender->protection;
-		pid_t		pid = sender->pid;
+		Sender		sender = *sender_at(i);
 		Datum		values[SENDER_COUNTERS + 6];
 		bool		nulls[lengthof(values)] = {0};
 		int			column = 0;
 
-		if (pid == 0)
+		if (sender.state == SENDER_UNUSED)
 			continue;
-		values[column++] = Int32GetDatum(pid);
+		values[column++] = Int32GetDatum(sender.pid);
 		for (int counter = 0; counter < SENDER_COUNTERS; counter++)
-			values[column++] = Int64GetDatum(pg_atomic_read_u64(&sender->counters[counter]));
-		values[column++] = BoolGetDatum(sender->early);
-		values[column++] = BoolGetDatum(sender->subject_to_hold);
-		values[column++] = BoolGetDatum(sender->held);
-		nulls[column] = protection == STANDBY_PROTECTION_UNKNOWN;
-		values[column++] = BoolGetDatum(protection == STANDBY_PROTECTED);
+			values[column++] = counter_datum(&sender_counters_at(i)[counter]);
+		values[column++] = BoolGetDatum(sender.state == SENDER_EARLY);
+		values[column++] = BoolGetDatum(sender.state == SENDER_HELD);
+		values[column++] = BoolGetDatum(sender.waiting);
+		nulls[column] = sender.protection == STANDBY_PROTECTION_UNKNOWN;
+		values[column++] = BoolGetDatum(sender.protection != STANDBY_UNPROTECTED);
 		values[column] = TimestampTzGetDatum(headway_stats_reset_time());
-		tuplestore_putvalues(result->setResult, result->setDesc, values, nulls);
+		headway_put_row(fcinfo, values, nulls, lengthof(values));
 	}
 	return (Datum) 0;
 }
@@ -51,31 +46,29 @@ headway_wal_senders(PG_FUNCTION_ARGS)
 Datum
 headway_wal_receiver(PG_FUNCTION_ARGS)
 {
-	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
 	XLogRecPtr	positions[4];
-	Datum		values[lengthof(positions) + 3];
+	Datum		values[lengthof(positions) + RECEIVER_COUNTERS + 1];
 	bool		nulls[lengthof(values)] = {0};
-	Tail		tail;
+	StandbyWal	wal;
 	int			column;
 
-	headway_require_preload();
-	InitMaterializedSRF(fcinfo, 0);
+	headway_begin_rows(fcinfo);
 
 	/* Published first, so that it is never ahead of the two that it follows. */
 	positions[2] = GetWalRcvFlushRecPtr(NULL, NULL);
 	positions[0] = pg_atomic_read_u64(&receiver->synced);
 	positions[1] = pg_atomic_read_u64(&receiver->confirmed);
-	tail = tail_state();
-	positions[3] = tail.guarded && !tail.promoting ? tail.limit : InvalidXLogRecPtr;
+	wal = standby_wal();
+	positions[3] = limit_of_replay(&wal);
 
 	for (column = 0; column < lengthof(positions); column++)
 	{
 		values[column] = LSNGetDatum(positions[column]);
-		nulls[column] = positions[column] == InvalidXLogRecPtr;
+		nulls[column] = positions[column] == InvalidXLogRecPtr || positions[column] == PG_UINT64_MAX;
 	}
-	values[column++] = Int64GetDatum(pg_atomic_read_u64(&receiver->early_bytes));
-	values[column++] = Int64GetDatum(pg_atomic_read_u64(&receiver->bytes_discarded));
+	for (int counter = 0; counter < RECEIVER_COUNTERS; counter++)
+		values[column++] = counter_datum(&receiver_counters[counter]);
 	values[column] = TimestampTzGetDatum(headway_stats_reset_time());
-	tuplestore_putvalues(result->setResult, result->setDesc, values, nulls);
+	headway_put_row(fcinfo, values, nulls, lengthof(values));
 	return (Datum) 0;
 }

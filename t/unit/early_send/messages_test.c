@@ -15,7 +15,7 @@ static int
 start_stream(void **state)
 {
 	stream.received = stream.confirmed = stream.segment_size = SEGMENT;
-	stream.early_agreed = true;
+	stream.greeted = true;
 	return 0;
 }
 
@@ -51,9 +51,8 @@ ordinary_wal_confirms_itself_and_no_more(void **state)
 }
 
 static void
-early_bytes_avoid_a_fresh_segment_and_the_last_page(void **state)
+early_bytes_avoid_the_last_page(void **state)
 {
-	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT, 8));
 	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT + 8, SEGMENT - XLOG_BLCKSZ + 1));
 	assert_true(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT + 8, SEGMENT - XLOG_BLCKSZ));
 	assert_false(accepts(MESSAGE_EARLY, stream.received, 2 * SEGMENT - 8, XLOG_BLCKSZ + 16));
@@ -61,11 +60,34 @@ early_bytes_avoid_a_fresh_segment_and_the_last_page(void **state)
 }
 
 static void
+the_lead_is_bounded_and_stays_in_a_begun_segment(void **state)
+{
+	assert_int_equal(early_bound(SEGMENT + 40, 1000, SEGMENT), SEGMENT + 1040);
+	assert_int_equal(early_bound(SEGMENT, 1000, SEGMENT), SEGMENT);
+	assert_int_equal(early_bound(SEGMENT - XLOG_BLCKSZ - 8, 1000, SEGMENT), SEGMENT - XLOG_BLCKSZ);
+	assert_int_equal(early_bound(SEGMENT - 8, 1000, SEGMENT), SEGMENT - 8);
+	assert_int_equal(early_bound(SEGMENT + 40, SEGMENT, SEGMENT), 2 * SEGMENT - XLOG_BLCKSZ);
+}
+
+static void
+a_status_is_read_as_it_was_written(void **state)
+{
+	StandbyStatus sent = {STATUS_TAKES_EARLY, 2, 0x0102};
+	StandbyStatus received;
+	char		body[STANDBY_STATUS_LENGTH];
+
+	standby_status_encode(&sent, body);
+	assert_memory_equal(body, "\1\2\0\0\0\0\0\0\1\2", sizeof(body));
+	standby_status_decode(body, &received);
+	assert_true(received.flags == sent.flags && received.protection == 2 && received.wal_end == 0x0102);
+}
+
+static void
 gaps_repeats_and_unasked_messages_are_refused(void **state)
 {
 	assert_false(accepts(MESSAGE_WAL, SEGMENT + 1, 0, 8));
 	assert_false(accepts(MESSAGE_EARLY, SEGMENT - 1, 0, 8));
-	stream.early_agreed = false;
+	stream.greeted = false;
 	assert_false(accepts(MESSAGE_EARLY, SEGMENT, SEGMENT + 8, 8));
 	assert_false(accepts(MESSAGE_CONFIRM, 0, SEGMENT, 0));
 	assert_true(accepts(MESSAGE_WAL, SEGMENT, 0, 8));
@@ -84,11 +106,11 @@ fields_are_read_in_network_order(void **state)
 	assert_int_equal(message.length, 2);
 	assert_non_null(message_parse(MESSAGE_EARLY, early, WAL_MESSAGE_HEADER - 1, &message));
 
-	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\1\1", 5, &message));
+	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\2\1", 5, &message));
 	assert_int_equal(message.flags, HELLO_SENDS_EARLY);
-	assert_non_null(message_parse(MESSAGE_HELLO, "\0\0\0\1", 4, &message));
-	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\2anything", 12, &message));
-	assert_int_equal(message.version, 2);
+	assert_non_null(message_parse(MESSAGE_HELLO, "\0\0\0\2", 4, &message));
+	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\3anything", 12, &message));
+	assert_int_equal(message.version, 3);
 }
 
 int
@@ -97,8 +119,10 @@ main(void)
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test_setup(early_bytes_wait_for_a_confirmation, start_stream),
 		cmocka_unit_test_setup(ordinary_wal_confirms_itself_and_no_more, start_stream),
-		cmocka_unit_test_setup(early_bytes_avoid_a_fresh_segment_and_the_last_page, start_stream),
+		cmocka_unit_test_setup(early_bytes_avoid_the_last_page, start_stream),
 		cmocka_unit_test_setup(gaps_repeats_and_unasked_messages_are_refused, start_stream),
+		cmocka_unit_test(the_lead_is_bounded_and_stays_in_a_begun_segment),
+		cmocka_unit_test(a_status_is_read_as_it_was_written),
 		cmocka_unit_test(fields_are_read_in_network_order),
 	};
 

@@ -1,0 +1,149 @@
+/*
+ * sender_state.c
+ *		Each walsender's state and counters, which other processes see.
+ */
+#include "postgres.h"
+
+#include "headway.h"
+
+#include "common/hashfn.h"
+#include "libpq/libpq-be.h"
+#include "miscadmin.h"
+#include "primary.h"
+#include "replication/walsender.h"
+#include "replication/walsender_private.h"
+#include "storage/ipc.h"
+#include "storage/proc.h"
+#include "utils/timeout.h"
+
+typedef struct Senders
+{
+	pg_atomic_uint32 early_count;	/* how many are in SENDER_EARLY */
+	Sender		senders[FLEXIBLE_ARRAY_MEMBER];
+} Senders;
+
+static Senders *shared;
+static Counter *counters;
+static Sender *self = NULL;
+
+static StandbyProtection
+protection_at(int index)
+{
+	return sender_at(index)->protection;
+}
+
+void
+sender_state_init(void)
+{
+	headway_reserve_memory("pg_headway WAL senders", (void *) &shared,
+						   offsetof(Senders, senders) + max_wal_senders * sizeof(Sender), NULL);
+	headway_reserve_counters("pg_headway WAL sender counters", &counters, max_wal_senders * SENDER_COUNTERS);
+	headway_standby_protection = protection_at;
+}
+
+Sender *
+sender_at(int index)
+{
+	Assert(index >= 0 && index < max_wal_senders);
+	return &shared->senders[index];
+}
+
+Counter *
+sender_counters_at(int index)
+{
+	return &counters[(Size) index * SENDER_COUNTERS];
+}
+
+int
+early_sender_count(void)
+{
+	return (int) pg_atomic_read_u32(&shared->early_count);
+}
+
+/*
+ * The one place where a walsender's state changes.  If the padding flag cannot
+ * be made, a sender that asks for SENDER_EARLY gets SENDER_PLAIN.
+ */
+void
+sender_set_state(SenderState state)
+{
+	if (state == self->state)
+		return;
+	Assert(self->state != SENDER_UNUSED || state == SENDER_PLAIN);
+	Assert(state != SENDER_EARLY || !am_cascading_walsender);
+	Assert(state != SENDER_PASSING || am_cascading_walsender);
+
+	if (self->state == SENDER_EARLY)
+	{
+		pg_atomic_fetch_sub_u32(&shared->early_count, 1);
+		padding_flag_release(self->early_end);
+	}
+	else if (state == SENDER_EARLY)
+	{
+		if (padding_flag_acquire())
+			pg_atomic_fetch_add_u32(&shared->early_count, 1);
+		else
+			state = SENDER_PLAIN;
+	}
+	self->eager = self->waiting = false;
+	self->state = state;
+}
+
+static void
+detach(int code, Datum argument)
+{
+	sender_set_state(SENDER_UNUSED);
+	self->protection = STANDBY_PROTECTION_UNKNOWN;
+}
+
+/* Returns this walsender's entry, which the first call fills in. */
+Sender *
+sender_attach(void)
+{
+	if (self == NULL)
+	{
+		int			index = (int) (MyWalSnd - WalSndCtl->walsnds);
+		const char *host = MyProcPort->remote_host;
+
+		self = sender_at(index);
+		counters_zero(sender_counters_at(index), SENDER_COUNTERS);
+		self->pid = MyProcPid;
+		self->process = MyProcNumber;
+		self->client = hash_combine(hash_bytes((const unsigned char *) host, (int) strlen(host)),
+									hash_combine(GetAuthenticatedUserId(), MyDatabaseId));
+		self->early_end = InvalidXLogRecPtr;
+		sender_set_state(SENDER_PLAIN);
+		on_shmem_exit(detach, 0);
+	}
+	return self;
+}
+
+void
+sender_count(SenderCounter counter, uint64 amount)
+{
+	counter_add(&sender_counters_at((int) (sender_attach() - shared->senders))[counter], amount);
+}
+
+void
+sender_wake(const Sender *sender)
+{
+	SetLatch(&GetPGProcByNumber(sender->process)->procLatch);
+}
+
+static void
+on_timer(void)
+{
+	/* Core's signal handler has set the latch, which is all that is needed. */
+}
+
+/* Makes this walsender wake up by then, unless an earlier call is still pending. */
+void
+sender_check_again_in(int milliseconds)
+{
+	static TimeoutId timer = MAX_TIMEOUTS;
+
+	if (timer == MAX_TIMEOUTS)
+		timer = RegisterTimeout(USER_TIMEOUT, on_timer);
+	if (!get_timeout_active(timer))
+		enable_timeout_after(timer, milliseconds);
+}

@@ -1,0 +1,101 @@
+/*
+ * standby.h
+ *		The receiving side: unconfirmed WAL, and the limit that guards it.
+ */
+#ifndef EARLY_SEND_STANDBY_H
+#define EARLY_SEND_STANDBY_H
+
+#include "early_send.h"
+
+/* replay_limit.c */
+typedef enum LimitState
+{
+	/* All WAL in pg_wal is confirmed.  Only in this state is there no file. */
+	LIMIT_NONE,
+
+	/* Replay stops at the confirmed position. */
+	LIMIT_ENFORCED,
+
+	/* A promotion is replaying the unconfirmed WAL. */
+	LIMIT_PROMOTING,
+
+	/*
+	 * A promotion was interrupted after it had changed the data files.  Replay
+	 * goes as far as it did then.  The upstream server must repeat those very
+	 * bytes before this standby follows it any further.
+	 */
+	LIMIT_OVERRUN,
+} LimitState;
+
+/* What a standby knows about the end of its WAL. */
+typedef struct StandbyWal
+{
+	LimitState	state;
+	TimeLineID	timeline;		/* of the last bytes */
+	XLogRecPtr	confirmed;		/* before this, WAL is confirmed and synced */
+	XLogRecPtr	overrun;		/* in LIMIT_OVERRUN, how far replay had got */
+	XLogRecPtr	end;			/* of the synced WAL, confirmed or not */
+	XLogRecPtr	written;		/* no unconfirmed byte lies beyond this */
+	uint64		generation;		/* grows when unconfirmed WAL is dropped */
+} StandbyWal;
+
+typedef enum ReceiverCounter
+{
+	RECEIVED_EARLY_BYTES,
+	DISCARDED_BYTES,
+	RECEIVER_COUNTERS,
+} ReceiverCounter;
+
+extern Counter *receiver_counters;
+
+extern void limit_init(void);
+extern StandbyWal standby_wal(void);
+extern XLogRecPtr limit_of_replay(const StandbyWal *wal);
+extern XLogRecPtr limit_of_cascades(void);
+extern bool limit_set_state(LimitState state, int elevel);
+extern void limit_load(const ControlFileData *control);
+extern void limit_found_end(TimeLineID timeline, XLogRecPtr timeline_start, XLogRecPtr end, XLogRecPtr fork);
+extern void limit_begin_stream(TimeLineID timeline, XLogRecPtr start);
+extern void limit_prepare_write(XLogRecPtr start, const char *data, size_t length, XLogRecPtr confirmed);
+extern void limit_synced(XLogRecPtr end);
+extern void limit_confirm(TimeLineID timeline, XLogRecPtr confirmed);
+extern void limit_discard_from(XLogRecPtr position);
+extern void limit_restored(XLogSegNo segment, TimeLineID timeline);
+extern void limit_lift_if_idle(int elevel);
+
+/* segment_bytes.c: each range lies within one segment */
+extern XLogRecPtr segment_first_difference(TimeLineID timeline, XLogRecPtr from, XLogRecPtr to, const char *data);
+extern void segment_zero(TimeLineID timeline, XLogRecPtr from, XLogRecPtr to);
+
+/* receiver.c */
+typedef enum UpstreamState
+{
+	UPSTREAM_SILENT,			/* no greeting: stock, or another release */
+	UPSTREAM_SENDS_FLUSHED,
+	UPSTREAM_SENDS_EARLY,
+} UpstreamState;
+
+/* What the walreceiver shows of its stream. */
+typedef struct Receiver
+{
+	UpstreamState upstream;
+	pg_atomic_uint64 synced;
+	pg_atomic_uint64 confirmed;
+} Receiver;
+
+extern Receiver *receiver;
+extern const WalReceiveHooks receiver_hooks;
+extern void receiver_init(void);
+
+/* replay.c */
+extern const WalReplayHooks replay_hooks;
+extern void replay_init(void);
+extern void find_end_of_wal(XLogRecPtr start);
+
+/* promotion.c */
+extern void promotion_release_snapshot(void);
+extern void promotion_begin(XLogRecPtr replayed);
+extern bool promotion_at_end_of_wal(void);
+extern void promotion_record_shared_wal(char **reason);
+
+#endif							/* EARLY_SEND_STANDBY_H */
