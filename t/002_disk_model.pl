@@ -93,7 +93,7 @@ sub left_after_cut
 	File::Path::mkpath([ "$root/base", "$root/wal" ]);
 	PostgreSQL::Test::Utils::append_to_file("$root/wal/old", 'o' x 1024);
 	my $helpers = q{
-		use Fcntl; use IO::Handle; use autodie;
+		use Fcntl; use IO::Handle; use autodie qw(:io);
 		sub put { sysopen my $f, $_[0], O_WRONLY | O_CREAT | ($_[3] // 0); sysseek $f, 512 * $_[1], 0; syswrite $f, $_[2] x 512 }
 		sub sync { sysopen my $f, $_[0], O_RDONLY; $f->sync or die }};
 	$node->on_disk(sub { PostgreSQL::Test::Utils::system_or_bail($^X, '-e', "$helpers chdir shift; $code", $root) });
@@ -120,6 +120,9 @@ subtest 'a change to a directory is durable once the directory is synced' => sub
 	is(left_after_cut(q{put 'wal/old', 0, 'x'; unlink 'wal/old'}), 'wal/old=oo', 'a file comes back without its unsynced writes');
 	is(left_after_cut(q{put "base/$_", 0, 'r' for 1, 2; sync 'base/1'}),
 		'base/1=r wal/old=oo', "a relation's own sync keeps it");
+
+	is(left_after_cut(q{put 'wal/old', 0, 'x'; put 'base/1', 0, 'r'; system qw(sync --file-system base) and die}),
+		'base/1=r wal/old=xo', 'syncfs keeps everything');
 
 	my %outcomes = map { left_after_cut("$new rename 'wal/new', 'wal/old'", loss => 50, seed => $_) => 1 } 1 .. 16;
 	is_deeply([ sort keys %outcomes ], [ 'wal/new=n wal/old=oo', 'wal/old=n', 'wal/old=oo' ], 'a rename is kept or lost whole');

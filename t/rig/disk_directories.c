@@ -163,7 +163,7 @@ settle_name_changes(ino_t synced, long count)
 		NameChange *change = &changes[i];
 
 		if (change->pending &&
-			(change->directory == synced ||
+			(synced == EVERY_INODE || change->directory == synced ||
 			 (change->action == NAME_CREATED && change->inode == synced && sync_covers_creation(change->path))))
 		{
 			change->pending = false;

@@ -6,6 +6,7 @@
  * DISK_MODEL_STATE the directory that disk_control has prepared.
  */
 #include <fnmatch.h>
+#include <glob.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <sys/uio.h>
@@ -20,6 +21,7 @@ typedef struct ModelledFile
 {
 	char	   *path;			/* below the root; NULL if not modelled */
 	ino_t		inode;
+	bool		directory;
 	bool		journalled;
 	bool		settles_names;	/* its sync can make a name durable */
 	bool		synchronous;	/* opened with O_DSYNC or O_SYNC */
@@ -142,7 +144,7 @@ fault_due(const ModelledFile *file, Operation operation, bool grows)
 
 		if (fault->operation != operation || fnmatch(fault->pattern, file->path, 0) != 0)
 			continue;
-		if (fault->action == ACTION_FULL && !grows)
+		if ((fault->action == ACTION_FULL && !grows) || (fault->action == ACTION_EINVAL && !file->directory))
 			continue;
 		match = fault->matches++ - fault->skip;
 		if (match < 0 || match >= fault->count)
@@ -162,9 +164,14 @@ fault_due(const ModelledFile *file, Operation operation, bool grows)
 static bool
 fails(Action action)
 {
-	if (action != ACTION_EIO && action != ACTION_ENOSPC && action != ACTION_FULL)
+	if (action == ACTION_EIO)
+		errno = EIO;
+	else if (action == ACTION_EINVAL)
+		errno = EINVAL;
+	else if (action == ACTION_ENOSPC || action == ACTION_FULL)
+		errno = ENOSPC;
+	else
 		return false;
-	errno = action == ACTION_EIO ? EIO : ENOSPC;
 	return true;
 }
 
@@ -306,18 +313,23 @@ settle_records(ino_t inode, JournalSpan span)
 	end_change(journal);
 }
 
+/* Returns the records that a sync of this file, starting now, covers. */
+static JournalSpan
+records_so_far(ino_t inode)
+{
+	JournalHeader header;
+	int			journal = lock_journal(inode, 0, &header);
+
+	end_change(journal);
+	return (JournalSpan) {0, journal >= 0 ? header.end : 0};
+}
+
 /* Makes durable the changes that had finished when it was called. */
 static int
 sync_file(const ModelledFile *file)
 {
-	JournalHeader header;
-	JournalSpan covered = {0, 0};
+	JournalSpan covered = file->journalled ? records_so_far(file->inode) : (JournalSpan) {0, 0};
 	long		names = file->settles_names ? count_name_changes() : 0;
-	int			journal = file->journalled ? lock_journal(file->inode, 0, &header) : -1;
-
-	if (journal >= 0)
-		covered.end = header.end;
-	end_change(journal);
 
 	if (!wait_for_disk(file))
 		return -1;
@@ -325,6 +337,38 @@ sync_file(const ModelledFile *file)
 	if (names > 0)
 		settle_name_changes(file->inode, names);
 	return 0;
+}
+
+static ino_t
+inode_of_journal(const char *path)
+{
+	return strtoull(strrchr(path, '/') + 1, NULL, 10);
+}
+
+/* As sync_file(), for all below the root.  Faults match the given file. */
+static int
+sync_everything(const ModelledFile *file)
+{
+	char		pattern[PATH_MAX];
+	glob_t		journals = {0};
+	long		names = count_name_changes();
+	JournalSpan *covered;
+	bool		synced;
+
+	snprintf(pattern, sizeof(pattern), "%s/*.undo", state);
+	glob(pattern, GLOB_NOSORT, NULL, &journals);
+	covered = calloc(journals.gl_pathc + 1, sizeof(JournalSpan));
+	for (size_t i = 0; i < journals.gl_pathc; i++)
+		covered[i] = records_so_far(inode_of_journal(journals.gl_pathv[i]));
+
+	synced = wait_for_disk(file);
+	for (size_t i = 0; synced && i < journals.gl_pathc; i++)
+		settle_records(inode_of_journal(journals.gl_pathv[i]), covered[i]);
+	if (synced && names > 0)
+		settle_name_changes(EVERY_INODE, names);
+	free(covered);
+	globfree(&journals);
+	return synced ? 0 : -1;
 }
 
 static size_t
@@ -401,8 +445,9 @@ open(const char *path, int flags,...)
 	require(fstat(fd, &status) == 0, path);
 	files[fd].path = strdup(relative);
 	files[fd].inode = status.st_ino;
+	files[fd].directory = S_ISDIR(status.st_mode);
 	files[fd].journalled = control->power_cuts && S_ISREG(status.st_mode);
-	files[fd].settles_names = control->power_cuts && (S_ISDIR(status.st_mode) || sync_covers_creation(relative));
+	files[fd].settles_names = control->power_cuts && (files[fd].directory || sync_covers_creation(relative));
 	files[fd].synchronous = flags & O_DSYNC;
 	if ((flags & O_TRUNC) && status.st_size > 0)
 		require(ftruncate(fd, 0) == 0, path);
@@ -526,4 +571,10 @@ int
 fdatasync(int fd)
 {
 	return modelled(fd) ? sync_file(&files[fd]) : REAL(fdatasync) (fd);
+}
+
+int
+syncfs(int fd)
+{
+	return modelled(fd) ? sync_everything(&files[fd]) : REAL(syncfs) (fd);
 }

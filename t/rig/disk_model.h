@@ -41,6 +41,7 @@ typedef enum Action
 	ACTION_EIO,
 	ACTION_ENOSPC,
 	ACTION_FULL,				/* ENOSPC, if the write makes its file longer */
+	ACTION_EINVAL,				/* only for a directory */
 	ACTION_SHORT,
 	ACTION_STALL,
 	ACTION_CUT,

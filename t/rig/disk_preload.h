@@ -31,6 +31,7 @@ extern char *state_path(char *path, uintmax_t number, const char *suffix);
 extern void hang_without_power(void);
 
 /* disk_directories.c */
+#define EVERY_INODE 0
 extern int	create_file(const char *path, int flags, mode_t mode);
 extern bool sync_covers_creation(const char *relative);
 extern long count_name_changes(void);

@@ -174,7 +174,8 @@ sub kill_all
 
 C<path> is a shell pattern below the data directory, in which C<*> matches C</>
 too. C<on> is C<write> or C<sync>. C<action> is C<EIO>, C<ENOSPC>,
-C<full> (ENOSPC only for a write that makes its file longer), C<short>,
+C<full> (ENOSPC only for a write that makes its file longer),
+C<EINVAL> (only for a directory), C<short>,
 C<stall> (until C<clear_faults>) or C<cut>: the write lands or the sync does not,
 and the power goes off; follow it with C<wait_for_fault> and C<power_cut>.
 
