@@ -76,8 +76,7 @@ sub early_workload ($name, $title, $target, %options)
 		name => $name,
 		title => $title,
 		disk => $options{disk} // { sync_ms => 2 },
-		seconds => $options{seconds} // 4,
-		%options{qw(demo rounds)},
+		demo => $options{demo},
 		metrics => [ 'TPS', 'median ms', 'p99 ms', '% read from files' ],
 		variants => [ qw(off on), $options{standbys} ? () : 'limit' ],
 		targets => [ { variant => 'on', over => 'off', at_least => $target } ],
@@ -86,16 +85,15 @@ sub early_workload ($name, $title, $target, %options)
 		check => \&early_check);
 }
 
-early_workload('insert_1', 'one-row inserts, synchronous standby, 1 client', 1.8, clients => 1, demo => 1);
-early_workload("insert_$_", "one-row inserts, synchronous standby, $_ clients", 1.3, clients => $_) for 8, 32;
+early_workload('insert_1', 'one-row inserts, synchronous standby, 1 client', 1.85, clients => 1, demo => 1);
+early_workload('insert_8', 'one-row inserts, synchronous standby, 8 clients', 1.45, clients => 8);
+early_workload('insert_32', 'one-row inserts, synchronous standby, 32 clients', 1.3, clients => 32);
 early_workload(
 	'large', '36 kB transactions, 32 clients, remote_write, 1 ms of network each way', 1.15,
 	clients => 32,
 	kilobytes => 36,
 	level => 'remote_write',
-	delay_ms => 1,
-	rounds => 7,
-	seconds => 3);
+	delay_ms => 1);
 early_workload("local_$_", 'one-row inserts, synchronous standby on the same disk, ' . ($_ == 1 ? '1 client' : "$_ clients"), 1, clients => $_, disk => 'real')
   for 1, 8;
 early_workload('standbys_8', 'one-row inserts, 8 asynchronous standbys, 8 clients', 1, clients => 8, standbys => 8);

@@ -85,8 +85,8 @@ sub storm_workload ($name, $title, $target, %storm)
 		check => \&outputs_agree);
 }
 
-storm_workload('pairs', '10,000 CREATE and DROP pairs beside a one-row transaction', 7, pairs => 10_000, demo => 1);
-storm_workload('writing', '10,000 pairs, with a write after each', 7, pairs => 10_000, writes => 1);
+storm_workload('pairs', '10,000 CREATE and DROP pairs beside a one-row transaction', 9, pairs => 10_000, demo => 1);
+storm_workload('writing', '10,000 pairs, with a write after each', 9, pairs => 10_000, writes => 1);
 storm_workload('vacuums', '10,000 runs of VACUUM ANALYZE beside a one-row transaction', undef, vacuums => 10_000);
 storm_workload('idle', '1,500 pairs beside 50 idle transactions', undef, pairs => 1500, open => 50);
 

@@ -11,7 +11,7 @@ sub overhead_workload ($name, $title, $prepare, $work, %settings)
 		name => $name,
 		title => $title,
 		disk => 'real',
-		rounds => 1,
+		rounds => 1,    # the count repeats
 		lower_is_better => 1,
 		metrics => ['instructions each'],
 		variants => [qw(stock loaded)],

@@ -7,42 +7,22 @@ use warnings FATAL => 'all';
 use Exporter 'import';
 use File::Path qw(make_path);
 use Headway::Bench::Chart;
+use Headway::Bench::Statistics;
 use JSON::PP;
-use List::Util qw(max min);
+use List::Util qw(max);
 use PostgreSQL::Test::Utils qw(slurp_file);
 
-our @EXPORT = qw(demo_table workload_table save_result save_headline);
+our @EXPORT = qw(demo_table workload_report target_summary save_result);
 
-sub _values ($result, $variant, $metric)
+# A single count repeats to more decimals than a time does.
+sub _times ($ratio, $decimals = 2)
 {
-	return grep { defined }
-	  map { $_->{$metric} } ($result->{rounds}{$variant} // [])->@*;
+	return $ratio ? sprintf('%.*fx', $decimals, $ratio->{value}) : '-';
 }
 
-sub _rounds ($result)
+sub _interval ($ratio)
 {
-	return max map { scalar @$_ } values $result->{rounds}->%*;
-}
-
-sub _median ($result, $variant, $metric)
-{
-	my @sorted = sort { $a <=> $b } _values($result, $variant, $metric);
-	return @sorted
-	  ? ($sorted[ $#sorted / 2 ] + $sorted[ @sorted / 2 ]) / 2
-	  : undef;
-}
-
-# The gain, where above 1 is better; or the plain quotient of a named metric.
-sub _ratio ($result, $variant, $over, $metric = undef)
-{
-	my @pair = map { _median($result, $_, $metric // $result->{metrics}[0]) } $variant, $over;
-	@pair = reverse @pair if $result->{lower_is_better} && !$metric;
-	return defined $pair[0] && $pair[1] ? $pair[0] / $pair[1] : undef;
-}
-
-sub _times ($ratio)
-{
-	return defined $ratio ? sprintf('%.2fx', $ratio) : '-';
+	return $ratio && $ratio->{high} ? sprintf('%.2f to %.2f', $ratio->@{qw(low high)}) : '-';
 }
 
 sub _disk_name ($disk)
@@ -73,9 +53,9 @@ sub _demo_row ($result)
 	my $metric = $result->{metrics}[0];
 	return [
 		$result->{feature},
-		(   map { round_figure(_median($result, $_, $metric)) . " $metric" }
+		(   map { round_figure(typical($result, $_, $metric)) . " $metric" }
 			  qw(off on)),
-		_times(_ratio($result, 'on', 'off')),
+		_times(ratio($result, 'on', 'off')),
 		_disk_name($result->{disk})
 	];
 }
@@ -86,52 +66,53 @@ sub demo_table (@results)
 	  . "\nThe data was checked after each workload.\n";
 }
 
-sub _variant_row ($result, $variant)
-{
-	my $metric = $result->{metrics}[0];
-	my @values = _values($result, $variant, $metric);
-	my $median = _median($result, $variant, $metric);
-	return [
-		$variant,
-		round_figure($median),
-		$median
-		? sprintf('%.0f%%', 100 * (max(@values) - min(@values)) / $median)
-		: '-',
-		_times(_ratio($result, $variant, $result->{variants}[0])),
-		map { round_figure(_median($result, $variant, $_)) }
-		  $result->{metrics}->@[ 1 .. $result->{metrics}->$#* ]
-	];
-}
-
-sub _target_line ($result, $target)
-{
-	my $metric = $target->{metric} // 'gain';
-	my $ratio = _ratio($result, $target->@{qw(variant over metric)});
-	return '' unless defined $ratio;
-
-	# A time does not repeat even to the second decimal; a single count does.
-	$ratio = sprintf _rounds($result) == 1 ? '%.3f' : '%.2f', $ratio;
-	my ($least, $most) = $target->@{qw(at_least at_most)};
-	return sprintf "- %s over %s, %s: %s; the target, %s, is %s.\n",
-	  $target->@{qw(variant over)}, $metric, "${ratio}x",
-	  defined $least ? "at least ${least}x" : "at most ${most}x",
-	  (defined $least ? $ratio >= $least : $ratio <= $most) ? 'met' : 'missed';
-}
-
-sub workload_table ($result)
+# The table that the manual shows: a row for each variant, and no targets.
+sub _workload_table ($result)
 {
 	my ($first, @others) = $result->{metrics}->@*;
-	my $rounds = _rounds($result);
-	my $targets = join '',
-	  map { _target_line($result, $_) } ($result->{targets} // [])->@*;
-	my @rows = ([ 'variant', $first, 'spread', 'gain', @others ], map { _variant_row($result, $_) } $result->{variants}->@*);
+	my ($rounds, $base) = (round_count($result), $result->{variants}[0]);
+	my @gain_columns = $result->{no_gains} ? () : $rounds == 1 ? 'gain' : ('gain', '95% interval');
+	my @rows = [ 'variant', $first, @gain_columns, @others ];
 
-	if ($result->{no_gains}) { splice @$_, 3, 1 for @rows }
-	if ($rounds == 1) { splice @$_, 2, 1 for @rows }
-	return ucfirst(_disk_name($result->{disk}))
-	  . ($rounds == 1 ? "; one round.\n\n" : "; medians of $rounds rounds.\n\n")
-	  . _table(@rows)
-	  . ($targets && "\n$targets");
+	for my $variant ($result->{variants}->@*)
+	{
+		my $gain = $variant eq $base ? undef : ratio($result, $variant, $base);
+		my @gain_cells = (_times($gain, $rounds == 1 ? 3 : 2), _interval($gain));
+		my ($figure, @other_figures) = map { round_figure(typical($result, $variant, $_)) } $first, @others;
+		push @rows, [ $variant, $figure, @gain_cells[ 0 .. $#gain_columns ], @other_figures ];
+	}
+	return ucfirst(_disk_name($result->{disk})) . ($rounds == 1 ? "; one round.\n\n" : "; $rounds rounds.\n\n") . _table(@rows);
+}
+
+# A row for each target whose variants ran.
+sub _target_rows ($result)
+{
+	my @rows;
+	for my $target (($result->{targets} // [])->@*)
+	{
+		my $ratio = ratio($result, $target->@{qw(variant over metric)}) or next;
+		push @rows,
+		  [
+			"$result->{feature}/$result->{name}",
+			"$target->{variant} over $target->{over}, " . ($target->{metric} // 'gain'),
+			_times($ratio, $ratio->{high} ? 2 : 3),
+			_interval($ratio),
+			defined $target->{at_least} ? "at least $target->{at_least}x" : "at most $target->{at_most}x",
+			verdict($target, $ratio)
+		  ];
+	}
+	return @rows;
+}
+
+sub target_summary (@results)
+{
+	my @rows = map { _target_rows($_) } @results;
+	return @rows ? _table([ 'workload', 'compares', 'ratio', '95% interval', 'target', 'verdict' ], @rows) : '';
+}
+
+sub workload_report ($result)
+{
+	return join "\n", _workload_table($result), target_summary($result) || ();
 }
 
 sub _csv_lines ($result)
@@ -155,8 +136,8 @@ sub _bars ($result)
 {
 	my ($base, @others) = $result->{variants}->@*;
 	return if $result->{no_gains};
-	return map { [ "$result->{name}: $_", $_, _ratio($result, $_, $base) ] }
-	  grep { _ratio($result, $_, $base) } @others;
+	return map { [ "$result->{name}: $_", $_, ratio($result, $_, $base)->{value} ] }
+	  grep { ratio($result, $_, $base) } @others;
 }
 
 sub _write ($path, @text)
@@ -167,34 +148,48 @@ sub _write ($path, @text)
 	return;
 }
 
-sub save_headline ($results_directory, @results)
+sub _result_file ($results_directory, $workload)
 {
+	return "$results_directory/$workload->{feature}/$workload->{name}.json";
+}
+
+sub _stored_results ($results_directory, @workloads)
+{
+	return map { decode_json(slurp_file($_)) } grep { -e } map { _result_file($results_directory, $_) } @workloads;
+}
+
+sub _sections ($describe, @results)
+{
+	return map { ('### ', $_->{title} =~ s/^(?!\w+bench|pg_)(.)/\u$1/r, "\n\n", $describe->($_), "\n") } @results;
+}
+
+# Charts the demo's workloads for the README, once each has a result.
+sub _save_headline ($results_directory, @workloads)
+{
+	my @results = grep { ratio($_, 'on', 'off') } _stored_results($results_directory, @workloads);
+	return if @results < @workloads;
 	_write("$results_directory/gains.svg",
-		ratio_chart(map { [ $_->{feature} =~ tr/_/ /r, 'on', _ratio($_, 'on', 'off') ] } @results));
+		ratio_chart(map { [ $_->{feature} =~ tr/_/ /r, 'on', ratio($_, 'on', 'off')->{value} ] } @results));
 	return;
 }
 
-# Stores one result, and rewrites its feature's report from all that is stored.
-sub save_result ($results_directory, $result, @workload_names)
+# Stores one result, and rewrites its feature's reports from all that is stored.
+sub save_result ($results_directory, $result, @all_workloads)
 {
 	my $directory = "$results_directory/$result->{feature}";
 	make_path($directory);
-	_write("$directory/$result->{name}.json", encode_json($result));
+	_write(_result_file($results_directory, $result), encode_json($result));
 	for my $name (keys $result->{charts}->%*)
 	{
 		_write("$directory/$name.svg", line_chart($result->{charts}{$name}->%*));
 	}
 
-	my @results = map { decode_json(slurp_file($_)) }
-	  grep { -e } map { "$directory/$_.json" } @workload_names;
-	_write("$directory/results.md",
-		map { ('### ', $_->{title} =~ s/^(?!\w+bench)(.)/\u$1/r, "\n\n", workload_table($_), "\n") }
-		  @results);
-	_write(
-		"$directory/results.csv",
-		"workload,disk,variant,round,metric,value\n",
-		map { _csv_lines($_) } @results);
+	my @results = _stored_results($results_directory, grep { $_->{feature} eq $result->{feature} } @all_workloads);
+	_write("$directory/results.md", _sections(\&workload_report, @results));
+	_write("$directory/tables.md", _sections(\&_workload_table, @results));
+	_write("$directory/results.csv", "workload,disk,variant,round,metric,value\n", map { _csv_lines($_) } @results);
 	_write("$directory/gains.svg", ratio_chart(map { _bars($_) } @results));
+	_save_headline($results_directory, grep { $_->{demo} } @all_workloads);
 	return;
 }
 

@@ -5,7 +5,10 @@ use v5.36;
 use warnings FATAL => 'all';
 
 use File::Path qw(rmtree);
+use Headway::Bench::Process;
 use Headway::Node;
+use List::Util qw(max sum0);
+use Time::HiRes qw(time);
 
 sub new ($class, $workload, $demo)
 {
@@ -27,9 +30,10 @@ sub disk ($self)
 	return $self->{_workload}{disk};
 }
 
+# The length of one measurement.  The demo has a single round, so it needs longer.
 sub seconds ($self)
 {
-	return $ENV{BENCH_SECONDS} || $self->{_workload}{seconds} || 5;
+	return $ENV{BENCH_SECONDS} || max($self->{_workload}{seconds} // 1, $self->is_demo ? 4 : 0);
 }
 
 sub node ($self, $name, %options)
@@ -41,6 +45,26 @@ sub node ($self, $name, %options)
 	  Headway::Node->new($name, ref $disk ? (disk => $disk) : (), %options);
 	push $self->{_nodes}->@*, $node;
 	return $node;
+}
+
+# The CPU time that all running servers have used since they started.
+sub cpu_seconds ($self)
+{
+	return sum0 map { family_cpu_seconds($_) } grep { defined } map { $_->{_pid} } $self->{_nodes}->@*;
+}
+
+# Runs code that does so many transactions, and returns the figures of that.
+sub timed ($self, $transactions, $code)
+{
+	my ($cpu_before, $start) = ($self->cpu_seconds, time);
+	$code->();
+	my $seconds = time - $start;
+	return {
+		seconds => $seconds,
+		TPS => $transactions / $seconds,
+		transactions => $transactions,
+		cpu_seconds => $self->cpu_seconds - $cpu_before
+	};
 }
 
 sub remove_nodes ($self)
