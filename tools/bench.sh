@@ -13,7 +13,9 @@ bench) "$ROOT/tools/packages.sh" build bench ;;
 *) die "usage: $0 demo|bench" ;;
 esac
 "$ROOT/tools/build.sh" release
-if [[ $mode == bench && overhead == "${ONLY:+${ONLY%%/*}}"* ]]; then
+
+# A link is the user's own stock build, which is not ours to overwrite.
+if [ "$mode" = bench ] && [ ! -L "$BUILD_DIR/stock" ]; then
 	"$ROOT/tools/server.sh" stock
 fi
 open_sandbox release
