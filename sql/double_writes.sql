@@ -5,7 +5,8 @@ SELECT plan(5);
 
 SELECT columns_are('headway', 'double_writes',
     ARRAY['pages_written', 'pages_restored', 'pages_bypassed', 'batches', 'log_bytes', 'log_trims',
-          'staging_hits', 'staging_waits', 'pages_staged', 'log_bytes_used', 'stats_reset']);
+          'staging_hits', 'staging_waits', 'pages_staged', 'log_bytes_used', 'stats_reset',
+          'images_saved', 'wal_bytes_saved', 'records_skipped']);
 SELECT results_eq($$SELECT name, boot_val, context FROM pg_settings
                     WHERE name ~ '^pg_headway.(torn|double_write_[bl])' ORDER BY 1$$,
                   $$VALUES ('pg_headway.double_write_buffers', '2048', 'postmaster'),

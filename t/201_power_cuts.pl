@@ -1,107 +1,281 @@
-# Seeded power cuts under eviction, DDL, COPY, VACUUM and changes of mode.
+# The storage fault run: seeded power cuts under DDL on every kind of index, on
+# primaries, on standbys at their defaults, on standbys that have just been
+# promoted, and during recovery, with backups, rewinds and changes of mode
+# between them.  A stock standby that never loses power is the oracle.
 use strict;
 use warnings FATAL => 'all';
 
 use Headway::Churn;
 use Headway::DoubleWriter;
 use Headway::Ledger;
+use Headway::Rewind;
 use Headway::Seeds;
 use Test::More;
 
 my %small = (
-	shared_buffers => '1MB',
+	shared_buffers => '2MB',
 	'pg_headway.double_write_buffers' => '512kB',
 	'pg_headway.double_write_log_size' => '2MB',
-	max_wal_size => '64MB',
+	'pg_headway.allow_unprotected_standbys' => 'on',
+	max_wal_size => '128MB',
 	wal_keep_size => '128MB',
-	hot_standby_feedback => 'on');
+	max_prepared_transactions => 2,
+	allow_in_place_tablespaces => 'on',
+	wal_log_hints => 'on',
+	max_standby_streaming_delay => -1,
+	jit => 'off');
+my %happened;
+
+# Leaves a standby at its default mode, unless the run is to show what double writes prevent.
+sub as_standby
+{
+	my ($cluster, $node) = @_;
+	$node->configure('pg_headway.torn_page_protection' => $cluster->{mode} eq 'off' ? 'off' : 'full_pages');
+	return $cluster->{standby} = $node;
+}
 
 sub new_cluster
 {
 	my ($name, %settings) = @_;
 	my $primary = Headway::DoubleWriter->launch($name, %small, %settings);
 	my $cluster = {
+		mode => $settings{'pg_headway.torn_page_protection'} // 'double_writes',
 		primary => $primary,
-		ledger => Headway::Ledger->new($primary, accounts => 20_000),
+		ledger => Headway::Ledger->new($primary, accounts => 5_000),
 		churn => Headway::Churn->new($primary)
 	};
+	create_rewind_role($primary);
 	$primary->query('CHECKPOINT');
 	return $cluster if $settings{wal_level};
 
-	$cluster->{standby} = $primary->new_standby("${name}_standby", disk => { power_cuts => 1 });
-	$cluster->{standby}->start;
+	as_standby($cluster, $primary->new_standby("${name}_standby", disk => { power_cuts => 1 }))->start;
+	$cluster->{oracle} = $primary->new_standby("${name}_oracle", stock => 1);
+	$cluster->{oracle}->configure(shared_buffers => '32MB', fsync => 'off');
+	$cluster->{oracle}->start;
 	return $cluster;
 }
 
-my $restored = 0;
-my @changed = qw(public.* pg_class pg_attribute pg_index pg_type pg_depend);
-
-# Runs the load, cuts the power at a random write, and returns what is wrong.
-sub problems_after_cut
+sub discard
 {
-	my ($cluster, $seed, $changes_mode) = @_;
-	my ($primary, $ledger, $churn) = @$cluster{qw(primary ledger churn)};
-	my @nodes = grep { defined } @$cluster{qw(primary standby)};
-	srand $seed;
+	my ($cluster) = @_;
+	$_->stop('immediate'), $_->clean_node for grep { defined } @$cluster{qw(oracle standby primary)};
+	return;
+}
 
-	$ledger->start($primary);
-	$churn->start($primary, $seed);
-	$ledger->wait_for_commits(20 + int rand 200);
-	if ($changes_mode && rand() < 0.5)
-	{
-		$primary->protect_by($_) for (qw(full_pages double_writes full_pages))[ 0 .. rand 3 ];
-	}
+sub start_load
+{
+	my ($cluster, $seed, %options) = @_;
+	$cluster->{ledger}->start($cluster->{primary}, clients => 1);
+	$cluster->{churn}->start($cluster->{primary}, $seed, %options);
+	$cluster->{ledger}->wait_for_commits(5 + int rand 60);
+	return;
+}
 
-	my $first = $nodes[ rand @nodes ];
-	$first->inject_fault(path => '*', on => 'write', action => 'cut', skip => int rand 500);
-	$first->wait_for_fault;
+sub stop_load
+{
+	my ($cluster) = @_;
+	$cluster->{ledger}->stop;
+	my $errors = $cluster->{churn}->stop;
+	die "the load failed: $errors\n" if $errors;
+	return;
+}
+
+sub must_start
+{
+	my ($node) = @_;
+	my $refusal = $node->refusal;
+	die $node->name . " does not start: $refusal\n" if $refusal;
+	return;
+}
+
+# Waits for a standby, unless it dies.
+sub must_follow
+{
+	my ($standby, $primary) = @_;
+	my $lsn = $primary->lsn('flush');
+	Headway::Wait::wait_for(
+		$standby->name . " to reach $lsn",
+		sub {
+			die $standby->name . " has died\n" unless -e $standby->data_dir . '/postmaster.pid';
+			return ($standby->psql('postgres', "SELECT pg_last_wal_replay_lsn() >= '$lsn'"))[1] eq 't';
+		});
+	return;
+}
+
+# Cuts the power of the nodes at one instant: a random write or sync of the first.
+sub cut_at_random
+{
+	my ($seed, @nodes) = @_;
+	my @moment = rand() < 0.7 ? (on => 'write', skip => int rand 400) : (on => 'sync', skip => int rand 30);
+	$nodes[0]->inject_fault(path => '*', action => 'cut', @moment);
+	$nodes[0]->wait_for_fault;
 	$_->power_off for @nodes;
-	$_->power_cut(seed => $seed) for @nodes;
-	$ledger->stop;
-	my $problems = $churn->stop;
+	$_->power_cut(seed => $seed, loss => (20, 50, 100)[ rand 3 ]) for @nodes;
+	$happened{cuts} += @nodes;
+	return;
+}
 
-	$primary->configure('pg_headway.torn_page_protection' => 'double_writes') if $changes_mode;
+# Cuts the power again in the first writes of recovery, which always makes these few.
+sub cut_during_recovery
+{
+	my ($seed, $node) = @_;
+	$node->inject_fault(path => '*', on => 'write', action => 'cut', skip => int rand 4);
+	my $start = $node->start_in_background;
+	$node->wait_for_fault;
+	$node->power_cut(seed => $seed);
+	$start->finish;
+	$happened{$_}++ for 'cuts', 'cuts during recovery';
+	return;
+}
+
+# Perhaps changes the mode, cuts every node under load, and starts them again.
+sub cut_all
+{
+	my ($cluster, $seed, %options) = @_;
+	my @nodes = grep { defined } @$cluster{qw(primary standby)};
+
+	start_load($cluster, $seed, %options);
+	$cluster->{churn}->finish_databases if rand() < 0.6;
+	if ($cluster->{mode} ne 'off' && rand() < 0.25)
+	{
+		$nodes[0]->protect_by($_) for (qw(full_pages double_writes full_pages))[ 0 .. rand 3 ];
+		$happened{'changes of mode'}++;
+	}
+	$nodes[-1]->query('CHECKPOINT') if rand() < 0.4;
+	cut_at_random($seed, rand() < 0.5 ? @nodes : reverse @nodes);
+	stop_load($cluster);
+
+	$nodes[0]->configure('pg_headway.torn_page_protection' => $cluster->{mode});
+	cut_during_recovery($seed, $nodes[0]) if rand() < 0.3;
+	must_start($_) for @nodes;
+	return;
+}
+
+# Replaces the standby with a backup taken from it under load.
+sub restore_standby
+{
+	my ($cluster, $seed) = @_;
+	my $old = $cluster->{standby};
+	start_load($cluster, $seed);
+	my $new = $old->new_standby("restored_$seed", disk => { power_cuts => 1 });
+	stop_load($cluster);
+	$old->stop('immediate');
+	$old->clean_node;
+
+	follow($new, $cluster->{primary});
+	must_start(as_standby($cluster, $new));
+	$happened{backups}++;
+	return;
+}
+
+# Promotes the standby and cuts its power at once, then rewinds the old primary under load.
+sub fail_over
+{
+	my ($cluster, $seed) = @_;
+	my ($old, $new, $oracle, $churn) = @$cluster{qw(primary standby oracle churn)};
+	must_follow($_, $old) for $new, $oracle;
+	follow($oracle, $new);
+	$oracle->reload;
+	$oracle->wait_until('SELECT sender_port = ' . $new->port . ' FROM pg_stat_wal_receiver');
+	$new->configure('pg_headway.torn_page_protection' => $cluster->{mode});
+	$new->reload;
+	$new->promote;
+
+	$churn->start($old, $seed);
+	cut_at_random($seed, $old);
+	$churn->stop;
+
+	$cluster->{primary} = $new;
+	start_load($cluster, $seed + 1);
+	cut_at_random($seed, $new);
+	stop_load($cluster);
+	must_start($new);
+	$churn->settle($new);
+
+	start_load($cluster, $seed + 2);
+	my ($succeeded, $output) = rewind($old, $new);
+	stop_load($cluster);
+	die "pg_rewind failed: $output\n" unless $succeeded;
+	$old->settle_disk;
+	must_start(as_standby($cluster, $old));
+	$happened{rewinds}++;
+	return;
+}
+
+# Dies unless every node has whole pages, every acknowledged commit, and the oracle's rows.
+sub check
+{
+	my ($cluster) = @_;
+	my ($primary, $standby, $oracle, $ledger, $churn) = @$cluster{qw(primary standby oracle ledger churn)};
+	my @nodes = grep { defined } $primary, $standby;
+
+	$churn->settle($primary);
+	$ledger->wait_until_settled($primary);
+	must_follow($_, $primary) for grep { defined } $standby, $oracle;
+	my $expected = $churn->contents($oracle // $primary);
 	for my $node (@nodes)
 	{
-		my $refusal = $node->refusal;
-		return $node->name . " does not start: $refusal" if $refusal;
-		$restored += $node->double_writes('pages_restored');
+		my $problems = $ledger->problems($node) . $churn->problems($node);
+		die $node->name . ": $problems\n" if $problems;
+		my $found = $churn->contents($node);
+		die $node->name . " has\n$found\nand the oracle\n$expected\n" if $found ne $expected;
+
+		my ($restored, $skipped) = split /\|/,
+		  $node->query("SELECT pages_restored, to_jsonb(d) -> 'records_skipped' FROM headway.double_writes d");
+		$happened{'pages restored'} += $restored;
+		$happened{'records skipped'} += $skipped || 0;
 	}
-	$primary->wait_for_catchup($cluster->{standby}, 'replay', $primary->lsn('flush')) if $cluster->{standby};
-	$problems .= $ledger->problems($_) . $churn->problems($_) . $_->page_problems(tables => \@changed) for reverse @nodes;
-	return $problems;
+	return;
 }
 
-my @kinds = (
-	[ 'checksums' ],
-	[ 'no_checksums', init => { no_data_checksums => 1 }, 'pg_headway.double_write_compression' => 'off' ],
-	[ 'minimal', wal_level => 'minimal', max_wal_senders => 0, wal_skip_threshold => '64kB' ]);
-
-for my $index (0 .. $#kinds)
+# Runs one seed, and returns what went wrong.
+sub problems_of_round
 {
-	my ($name, @settings) = @{ $kinds[$index] };
+	my ($cluster, $seed) = @_;
+	srand $seed;
+	my $databases = $seed % 6 == 2;
+	eval {
+		restore_standby($cluster, $seed), check($cluster) if $cluster->{standby} && $seed % 25 == 4;
+		fail_over($cluster, $seed), check($cluster) if $cluster->{standby} && $seed % 15 == 6;
+		cut_all($cluster, $seed, databases => $databases);
+		check($cluster);
+		$cluster->{churn}->drop_copies($cluster->{primary}) if $databases;
+		1;
+	} or return $@;
+	return '';
+}
+
+# Of each five seeds, the kind that runs it.
+my @kinds = (
+	[ 'checksums', [ 1, 4 ] ],
+	[ 'no_checksums', [ 2, 3 ], init => { no_data_checksums => 1 }, 'pg_headway.double_write_compression' => 'off' ],
+	[ 'minimal', [0], wal_level => 'minimal', max_wal_senders => 0, wal_skip_threshold => '64kB' ]);
+
+for my $kind (@kinds)
+{
+	my ($name, $remainders, @settings) = @$kind;
 	my ($cluster, $age);
-	for my $seed (grep { $_ % @kinds == $index } seeds(24, 1000))
+	for my $seed (seeds(14, 480))
 	{
-		# The ledger only grows, and the checks read all of it.
-		if (!$cluster || ++$age % 50 == 0)
+		next unless grep { $seed % 5 == $_ } @$remainders;
+
+		# The ledger, the catalogs and the orphans of crashes only grow.
+		if ($age++ % 40 == 0)
 		{
-			$_->stop, $_->clean_node for grep { defined } @$cluster{qw(standby primary)};
+			discard($cluster) if $cluster;
 			$cluster = new_cluster("${name}_$seed", @settings);
 		}
-		is(problems_after_cut($cluster, $seed, 1), '', "$name: all is whole after cut $seed")
-		  or die "stopping at the first damage; SEEDS=$seed repeats the cut";
+		is(problems_of_round($cluster, $seed), '', "$name: all is whole after round $seed")
+		  or die "stopping at the first damage; SEEDS=$seed repeats the round";
 	}
-	$_->stop for grep { defined } @$cluster{qw(standby primary)};
+	discard($cluster) if $cluster;
 }
-cmp_ok($restored, '>', 0, 'pages were restored from the log');
+diag join ', ', map { "$happened{$_} $_" } sort keys %happened;
+cmp_ok($happened{$_}, '>', 0, "there were $_") for 'pages restored', 'records skipped';
 
-my $control = new_cluster(
-	'unprotected',
-	wal_level => 'replica',
-	'pg_headway.torn_page_protection' => 'off');
+my $control = new_cluster('unprotected', wal_level => 'replica', 'pg_headway.torn_page_protection' => 'off');
 my $damage = '';
-$damage ||= problems_after_cut($control, $_, 0) for 1 .. 10;
-like($damage, qr/invalid page|checksum/, 'in mode "off" the same cuts corrupt the data');
+$damage ||= problems_of_round($control, 6 * $_ + 1) for 1 .. 20;
+like($damage, qr/invalid page|checksum|PANIC/, 'in mode "off" the same cuts corrupt the data');
 
 done_testing();

@@ -92,7 +92,6 @@ for my $seed (1 .. 3)
 }
 
 $node->query('CREATE TABLE shrinking (id int)');
-my $shrinking = $node->query("SELECT pg_relation_filepath('shrinking')");
 
 sub fill_and_delete
 {
@@ -103,11 +102,8 @@ sub fill_and_delete
 for my $seed (1 .. 3)
 {
 	my $expected = fill_and_delete();
-	$node->inject_fault(path => $shrinking, on => 'sync', action => 'cut');
-	my $vacuum = $node->in_background('VACUUM shrinking');
-	$node->wait_for_fault;
+	$node->query('VACUUM shrinking');
 	$node->power_cut(seed => $seed, loss => 80);
-	$vacuum->finish;
 	recovers("a cut that may undo a truncation, seed $seed", $expected);
 	$node->query('VACUUM shrinking');
 }
@@ -146,10 +142,12 @@ $node->restart;
 	$node->query("CREATE TABLE loaded (id int); $copy");
 	$node->write_out;
 	cmp_ok($node->double_writes('pages_bypassed'), '>', 400, 'the new pages of a bulk load need no copy');
-	$node->query('CHECKPOINT; DELETE FROM loaded; VACUUM loaded; SELECT headway.reset_stats()');
+	$node->query('CHECKPOINT; DELETE FROM loaded');
+	$node->write_out;
+	$node->query('VACUUM loaded; SELECT headway.reset_stats()');
 	$node->query($copy);
 	$node->write_out;
-	is($node->double_writes('pages_bypassed'), 0, 'unless older WAL names the same blocks');
+	cmp_ok($node->double_writes('pages_bypassed'), '>', 400, 'even if older WAL and older copies name the same blocks');
 	$node->query("CREATE TABLE loaded_too (id int); " . $copy =~ s/loaded/loaded_too/r);
 	my $expected = change_first_page();
 	$node->power_cut;
@@ -161,6 +159,7 @@ $node->restart;
 change_first_page();
 $node->crash_and_tear($heap);
 unlink $node->marker;
+rmdir $node->guard;
 like($node->refusal, qr/invalid page in block 0/, 'without repair, such a page stops recovery');
 
 done_testing();

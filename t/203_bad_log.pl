@@ -82,9 +82,10 @@ cmp_ok($node->double_writes('pages_restored'), '>', 0, 'the right files are used
 is(-s $node->log_file, 2**22 + 4096, 'and the log is made anew');
 is($node->query('TABLE t'), 3, 'nothing is lost');
 
-# Crash, run on stock binaries, come back.
+# Crash, take the way out to run on stock binaries, come back.
 write_versions(1);
 $node->power_cut(loss => 0);
+rmdir $node->guard or die "could not remove the guard: $!";
 $node->use_stock(1);
 $node->start;
 $node->query('UPDATE t SET version = 100; CHECKPOINT');

@@ -52,7 +52,6 @@ for my $fault (
 	[ 'pg_wal/*write_log', 'write', 'EIO' ],
 	[ 'pg_wal/*write_log', 'write', 'ENOSPC' ],
 	[ 'pg_wal/*write_log', 'sync', 'EIO' ],
-	[ 'pg_wal/*writes.required', 'sync', 'EIO' ],
 	[ $heap_pattern, 'sync', 'EIO' ])
 {
 	my ($path, $on, $action) = @$fault;
@@ -69,6 +68,11 @@ for my $fault (
 	ok(slurp_file($heap) eq $before, 'no page went home ahead of its copy') if $path =~ /log/;
 	nothing_is_lost("$action on a $on of $path");
 }
+
+commit_some();
+$node->inject_fault(path => 'pg_wal/*writes.required', on => 'sync', action => 'EIO');
+like($node->error_of('CHECKPOINT'), qr/checkpoint request failed/, 'EIO on a sync of the marker fails the checkpoint');
+nothing_is_lost('EIO on a sync of the marker');
 
 for my $path ('pg_wal/*write_log', $heap_pattern)
 {

@@ -11,11 +11,6 @@ my $node = Headway::DoubleWriter->launch('node', shared_buffers => '1MB');
 my $ledger = Headway::Ledger->new($node, accounts => 20_000);
 $node->query('CREATE EXTENSION pg_walinspect');
 
-sub status
-{
-	return $node->query("SELECT active, detail FROM headway.status WHERE feature = 'double_writes'");
-}
-
 sub commit_some
 {
 	$ledger->start($node);
@@ -44,25 +39,25 @@ sub survives_cut
 
 is(images_after_checkpoint(), 0, 'with double writes, WAL has no images');
 is($node->query('SHOW full_page_writes'), 'off', 'and SHOW says so');
-is(status(), 't|', 'and they are active');
+is($node->status, 't|', 'and they are active');
 
 $node->protect_by('full_pages');
 cmp_ok(images_after_checkpoint(), '>', 0, 'back in full_pages, it has');
-is(status(), 'f|', 'double writes have ended with the checkpoint');
+is($node->status, 'f|', 'double writes have ended with the checkpoint');
 ok(!-e $node->marker && !-e $node->log_file, 'and left no file');
 
 $node->protect_by('off');
 is(images_after_checkpoint(), 0, 'mode "off" writes no images');
-like(status(), qr/^f\|Nothing protects/, 'and admits it');
+like($node->status, qr/^f\|Nothing protects/, 'and admits it');
 
 # The checkpoint that the change asks for must not end before the status is read.
 $node->inject_fault(path => 'global/pg_control', on => 'sync', action => 'stall');
 $node->set('pg_headway.torn_page_protection' => 'double_writes');
 $node->wait_for_log(qr/double writes have started/);
-like(status(), qr/^f\|Protection starts when the next checkpoint/, 'from "off", protection needs a checkpoint');
+like($node->status, qr/^f\|Protection starts when the next checkpoint/, 'from "off", protection needs a checkpoint');
 $node->clear_faults;
 $node->query('CHECKPOINT');
-is(status(), 't|', 'and then has begun');
+is($node->status, 't|', 'and then has begun');
 
 for my $mode (qw(off full_pages double_writes))
 {
@@ -115,10 +110,18 @@ like($node->log_of(sub { $node->start }), qr/restored [1-9].*double writes have 
 	'a crash is repaired, and replayed under double writes, whatever the setting is now');
 is($ledger->problems($node), '', 'with nothing lost');
 
+for my $spelling (qw(False no 0))
+{
+	$node->set(map { ("pg_headway.$_" => $spelling) } qw(torn_page_protection double_write_compression));
+	is($node->query('SHOW pg_headway.torn_page_protection; SHOW pg_headway.double_write_compression'),
+		"off\noff", "\"$spelling\" means off, as for stock's settings");
+	$node->set('pg_headway.torn_page_protection' => 'full_pages', 'pg_headway.double_write_compression' => 'on');
+}
+
 $node->configure('pg_headway.torn_page_protection' => 'double_writes', max_worker_processes => 0);
 $node->restart;
 commit_some();
-like(status(), qr/^t\|.*max_worker_processes/, 'without helpers, backends do the work');
+like($node->status, qr/^t\|.*max_worker_processes/, 'without helpers, backends do the work');
 survives_cut('without helpers');
 
 done_testing();

@@ -70,10 +70,6 @@ for my $tablespace (qw(elsewhere pg_default))
 {
 	stage_in('original');
 	$node->query("ALTER DATABASE original SET TABLESPACE $tablespace");
-
-	# As on stock, a standby cannot replay a move and the move back a second time.
-	$node->wait_for_catchup($standby);
-	$standby->query('CHECKPOINT') if $tablespace eq 'pg_default';
 	holds_version("ALTER DATABASE SET TABLESPACE $tablespace", 'original', ++$version);
 }
 

@@ -1,103 +1,164 @@
-# Standbys of a primary that writes no images: warnings, restarts and backups.
+# Setting double writes on the primary alone is safe: a hooked standby protects
+# itself, and images stay on for any other.
 use strict;
 use warnings FATAL => 'all';
 
 use Headway::DoubleWriter;
+use Headway::Rewind;
 use PostgreSQL::Test::Utils;
 use Test::More;
 
-my $primary = Headway::DoubleWriter->launch('primary', wal_keep_size => '1GB');
-$primary->query('CREATE TABLE t AS SELECT generate_series(1, 100000) AS id');
-my $standby = $primary->new_standby('protected', disk => { power_cuts => 1 });
-my $careless = $primary->new_standby('careless');
+my $primary = Headway::DoubleWriter->launch(
+	'primary',
+	init => { has_archiving => 1, extra => ['--wal-segsize=1'] },
+	'pg_headway.torn_page_protection' => 'full_pages',
+	'pg_headway.double_write_log_size' => '4MB',
+	wal_keep_size => '1GB');
+$primary->query('CREATE TABLE t AS SELECT generate_series(1, 20000) AS id');
+my $heap = $primary->query("SELECT pg_relation_filepath('t')");
+
+my %on_disk = (disk => { power_cuts => 1 });
+my ($streaming, $cascaded) = map { $primary->new_standby($_, %on_disk) } qw(streaming cascaded);
+follow($cascaded, $streaming);
+$primary->backup('base');
+my $from_archive = Headway::DoubleWriter->new('from_archive', %on_disk);
+$from_archive->init_from_backup($primary, 'base', has_restoring => 1);
 my $stock = $primary->new_standby('stock', stock => 1);
-$careless->configure('pg_headway.torn_page_protection' => 'full_pages');
-$_->start for $standby, $careless, $stock;
+$_->start for $streaming, $cascaded, $from_archive, $stock;
 
-sub status
+sub replayed_by
 {
-	my ($node) = @_;
-	return $node->query("SELECT active, detail FROM headway.status WHERE feature = 'double_writes'");
-}
-
-sub restartpoint
-{
-	$primary->query('CHECKPOINT');
-	$primary->wait_for_catchup($standby);
-	$standby->query('CHECKPOINT');
+	my (@nodes) = @_;
+	my $lsn = $primary->query('SELECT pg_switch_wal()');
+	$_->wait_until("SELECT pg_last_wal_replay_lsn() >= '$lsn' OR pg_last_wal_replay_lsn() >= '" . $primary->lsn('flush') . "'") for @nodes;
 	return;
 }
 
-my $listing = "SELECT string_agg(application_name || ' ' || standby_protects_pages, ', ' ORDER BY application_name)
-	FROM headway.wal_senders JOIN pg_stat_replication USING (pid)";
-$primary->wait_until($listing, 'careless false, protected true, stock false');
-$primary->wait_for_log(qr/WARNING: +standby "$_" follows WAL without full-page images/) for qw(careless stock);
-ok(!$primary->log_contains(qr/standby "protected" follows/), 'the primary warns of the unprotected standbys alone');
-like(status($primary), qr/^t\|Standbys that do not protect their pages: 2/, 'and counts them');
-ok($careless->log_contains(qr/WARNING: +this standby replays WAL without full-page images/), 'a hooked standby warns too');
-like(status($careless), qr/^f\|.*nothing protects its pages/, 'and says so in its status');
+sub images_are
+{
+	my ($shown, $when) = @_;
+	$primary->wait_until('SHOW full_page_writes', $shown);
+	$primary->query('CHECKPOINT');
+	is($primary->query('SELECT full_page_writes FROM pg_control_checkpoint()'), $shown eq 'on' ? 't' : 'f', "images are $shown $when");
+	return;
+}
 
-$careless->protect_by('double_writes');
-$primary->wait_until($listing, 'careless true, protected true, stock false');
-$_->stop for $careless, $stock;
+$primary->wait_until('SELECT count(*) = 2 FROM headway.wal_senders WHERE standby_protects_pages IS NOT NULL');
+$primary->set('pg_headway.torn_page_protection' => 'double_writes');
+$primary->wait_until_active('double_writes');
+images_are('on', 'for a stock standby');
+like($primary->status, qr/^t\|Full-page images are on for standby "stock" \(it lacks double writes\)\./, 'the status names it');
+is($streaming->status, 'f|', 'the others need no double writes yet');
+
+$stock->stop;
+images_are('on', 'while it is away');
+$primary->power_cut;
+$primary->start;
+images_are('on', 'and after the primary has crashed meanwhile');
+like($primary->status, qr/"stock" \(.*not connected now\)/, 'the status says that it is away');
+
+follow($stock, $streaming);
+$stock->start;
+$primary->wait_until(qq{SELECT detail ~ '"streaming" \\(a standby below it' FROM headway.status WHERE feature = 'double_writes'});
+$primary->set('pg_headway.allow_unprotected_standbys' => 'on');
+images_are('off', 'once the operator allows unprotected standbys');
+like($primary->status, qr/^t\|Standbys that do not protect their pages: 1/, 'which the status counts');
+$primary->set('pg_headway.allow_unprotected_standbys' => 'off');
+images_are('on', 'for a stock standby at the end of a cascade');
+
+$stock->stop;
+$stock->use_stock(0);
+$stock->start;
+images_are('off', 'once that has pg_headway');
+$stock->stop;
+
+$primary->query("SELECT pg_create_physical_replication_slot('for_stock')");
+$stock->use_stock(1);
+follow($stock, $primary);
+$stock->configure(primary_slot_name => 'for_stock');
+$stock->start;
+images_are('on', 'again for a stock standby with a slot');
+ok($primary->log_contains(qr/WARNING: +standby "stock" follows WAL without full-page images/), 'which is warned of the WAL that it missed');
+$stock->stop;
+$primary->wait_until('SELECT NOT active FROM pg_replication_slots');
+$primary->query("SELECT pg_drop_replication_slot('for_stock'); CHECKPOINT");
+images_are('off', 'once its slot is dropped');
+
+my @hooked = ($streaming, $cascaded, $from_archive);
+replayed_by(@hooked);
+$_->query('CHECKPOINT') for @hooked;
+$primary->query('UPDATE t SET id = -id WHERE id < 100');
+replayed_by(@hooked);
+for my $node (reverse @hooked)
+{
+	like($node->status, qr/^t\|Double writes are on because the WAL has no/, $node->name . ' protects itself at its defaults');
+	$node->write_out;
+	$node->crash_and_tear($node->data_dir . "/$heap");
+	$node->start;
+	replayed_by($node);
+	is($node->contents('t'), $primary->contents('t'), 'and survives a torn page');
+}
+$_->stop for $from_archive, $cascaded;
+
+sub check_says
+{
+	my ($node, $status, $pattern, $name) = @_;
+	command_checks_all([ 'pg_headway_check', $node->data_dir ], $status, [$pattern], [], $name);
+	return;
+}
+ok(!-e $cascaded->marker, 'a clean stop leaves nothing to repair');
+check_says($cascaded, 1, qr/NOT safe.*WAL without full-page images to replay/, 'but stock is not safe there');
+
+# Without a log, a standby leaves that WAL alone.
+unlink $cascaded->log_file;
+$cascaded->inject_fault(path => 'pg_wal/*write_log.tmp', on => 'write', action => 'ENOSPC');
+$primary->query('UPDATE t SET id = -id');
+my $offset = -s $cascaded->logfile;
+my $start = $cascaded->start_in_background;
+$cascaded->wait_for_log(qr/Replay waits for them.*torn_page_protection/s, $offset);
+images_are('on', 'for a standby that cannot make its log');
+$cascaded->clear_faults;
+$start->finish;
+replayed_by($cascaded);
+is($cascaded->contents('t'), $primary->contents('t'), 'it follows again when it can');
+images_are('off', 'then');
+
+$cascaded->set('pg_headway.torn_page_protection' => 'off');
+$cascaded->wait_until("SELECT NOT active FROM headway.status WHERE feature = 'double_writes'");
+$streaming->wait_until('SELECT NOT standby_protects_pages FROM headway.wal_senders');
+images_are('off', 'for a standby whose own operator has waived protection');
+$cascaded->kill_all;
 
 # On stock this ends in "WAL contains references to invalid pages".
 $primary->query('VACUUM (FREEZE) t');
-restartpoint();
+$streaming->restartpoint_after($primary);
 $primary->query('DELETE FROM t; VACUUM t');
-$primary->wait_for_catchup($standby);
-$standby->stop('immediate');
-is($standby->refusal, '', 'a standby restarts over a truncated visibility map');
-$primary->query('INSERT INTO t SELECT generate_series(1, 100000)');
-$primary->wait_for_catchup($standby);
-is($standby->contents('t'), $primary->contents('t'), 'and follows on');
-
-$standby->set('pg_headway.torn_page_protection' => 'full_pages');
-restartpoint();
-like(status($standby), qr/^t\|Double writes go on until/, 'they go on while WAL lacks images');
-$standby->stop;
-ok(!-e $standby->marker, 'a clean stop needs nothing from pg_headway');
-$standby->start;
-like(status($standby), qr/^t\|/, 'they go on after it');
-$standby->power_cut;
-$standby->start;
-like(status($standby), qr/^t\|/, 'and after a crash');
-
-my @backup = (qw(pg_basebackup --checkpoint=fast --no-sync -d), $standby->connstr, '-D');
-command_fails_like([ @backup, $standby->backup_dir . '/refused' ], qr/full_page_writes=off/,
-	'a backup from the standby is refused');
+$primary->wait_for_catchup($streaming);
+$streaming->stop('immediate');
+is($streaming->refusal, '', 'a standby restarts over a truncated visibility map');
 
 $primary->protect_by('full_pages');
-restartpoint();
-is(status($standby), 'f|', 'they end with a restartpoint after images have returned');
-command_ok([ @backup, $standby->backup_dir . '/allowed' ], 'and then a backup works');
+$streaming->restartpoint_after($primary);
+is($streaming->status, 'f|', 'double writes end with a restartpoint after images have returned');
 
-{
-	my $session = $standby->background_psql('postgres', on_error_stop => 0);
-	$session->query_safe("SELECT pg_backup_start('spanning', true)");
-	$primary->stop;
-	$primary->configure('pg_headway.torn_page_protection' => 'double_writes');
-	$primary->start;
-	$primary->query('UPDATE t SET id = id WHERE id = 1');
-	$primary->wait_for_catchup($standby);
-	$session->query('SELECT pg_backup_stop(false)');
-	like($session->{stderr}, qr/full_page_writes=off/, 'a backup notices images that stop at a restart');
-	$session->quit;
-}
+$streaming->query('SELECT pg_wal_replay_pause()');
+$primary->protect_by('double_writes');
+$primary->query('INSERT INTO t SELECT generate_series(1, 20000)');
+$primary->wait_for_catchup($streaming, 'flush');
+$streaming->stop;
+check_says($streaming, 1, qr/NOT safe/, 'stock is not safe before WAL that has only been received');
+$streaming->start;
+$primary->wait_for_catchup($streaming);
 
-$standby->protect_by('double_writes');
-restartpoint();
-$standby->set('pg_headway.torn_page_protection' => 'full_pages');
-$primary->query('UPDATE t SET id = -id');
-$primary->wait_for_catchup($standby);
-$standby->inject_fault(path => 'pg_wal/*writes.required', on => 'sync', action => 'cut');
-$standby->query('SELECT FROM pg_buffercache_evict_all()');
-my $promotion = $standby->in_background('SELECT pg_promote(); CHECKPOINT');
-$standby->wait_for_fault;
-$standby->power_cut;
+$streaming->inject_fault(path => 'pg_wal/*writes.required', on => 'sync', action => 'cut');
+$streaming->query('SELECT FROM pg_buffercache_evict_all()');
+my $promotion = $streaming->in_background('SELECT pg_promote(); CHECKPOINT');
+$streaming->wait_for_fault;
+$streaming->power_cut;
 $promotion->finish;
-$standby->start;
-is($standby->contents('t'), $primary->contents('t'), 'a cut in the first checkpoint after promotion loses nothing');
-is($standby->page_problems, '', 'and leaves whole pages');
+$streaming->start;
+is($streaming->contents('t'), $primary->contents('t'), 'a cut in the first checkpoint after promotion loses nothing');
+is($streaming->page_problems(restart => 0), '', 'and leaves whole pages');
+check_says($streaming, 0, qr/is safe for stock/, 'after which stock is safe');
 
 done_testing();

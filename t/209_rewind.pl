@@ -37,46 +37,117 @@ $old->power_cut;
 
 my ($succeeded, $output) = rewind($old, $new);
 like($output, qr/restored [1-9]\d* pages/, "pg_rewind's recovery of the target repairs it");
-ok(!$succeeded, 'a source whose files are older than the common checkpoint is refused');
-like($output, qr/run CHECKPOINT there/, 'with the cure');
+ok($succeeded, 'a source that has completed no checkpoint since its promotion is accepted');
+is_deeply([ glob($old->state_file('*')), glob($old->guard . '*') ], [], "none of pg_headway's files is copied");
 $new->clear_faults;
-$new->query('CHECKPOINT');
 
+sub rejoins
+{
+	my ($when, @more_tables) = @_;
+	$old->settle_disk;
+	is($old->refusal, '', "$when: the rewound server starts") or die 'the server is lost';
+	$ledger->wait_until_settled($new);
+	$new->wait_for_catchup($old);
+	is($old->contents(@tables, @more_tables), $new->contents(@tables, @more_tables), "$when: it has the source's rows");
+	return;
+}
+rejoins('right after a promotion');
+is($old->page_problems, '', 'and whole pages');
+
+# Promotes the standby, and stops the primary after it has run the statement alone.
+sub fail_over
+{
+	my ($statement) = @_;
+	($old, $new) = ($new, $old);
+	$old->wait_for_catchup($new);
+	$new->promote;
+	$old->query($statement);
+	$old->stop;
+	return;
+}
+
+fail_over('DELETE FROM ledger_entries');
 $new->stop;
 $new->use_stock(1);
 $new->start;
 ($succeeded, $output) = rewind($old, $new);
-ok(!$succeeded, 'so is a source that could serve a torn page, though it writes images now');
-like($output, qr/preload pg_headway on the source/, 'with the cure');
+ok(!$succeeded, 'a source that could serve a torn page is refused, though it writes images now');
+like($output, qr/preload this release of pg_headway on the source/, 'with the cure');
 $new->stop;
 $new->use_stock(0);
 $new->start;
 
-# A home write that is under way keeps readers of the file waiting.
+# A read neither waits for a write of its page, nor sees an older version.
 {
-	my $path = $new->query("SELECT pg_relation_filepath('ledger_accounts')");
-	$new->query('CHECKPOINT; UPDATE ledger_accounts SET balance = balance WHERE account = 1');
+	$new->query('CREATE TABLE note AS SELECT 1 AS id, text \'first\' AS body; CHECKPOINT');
+	my $path = $new->query("SELECT pg_relation_filepath('note')");
+	my $page_has = "SET pg_headway.serves_whole_pages = on; SELECT position('TEXT' IN pg_read_binary_file('$path', 0, 8192)) > 0";
+	$new->query("UPDATE note SET body = 'second'");
+	is($new->query($page_has =~ s/TEXT/second/r), 't', 'a page is served from its buffer');
+	is($new->query($page_has =~ s/TEXT/second/r =~ s/= on/= off/r), 'f', 'only to a session that asks');
 	$new->inject_fault(path => $path, on => 'write', action => 'stall');
-	$new->query("SELECT pg_buffercache_evict_relation('ledger_accounts')");
+	$new->query("SELECT pg_buffercache_evict_relation('note')");
 	$new->wait_for_fault;
-	my $reader = $new->in_background("SELECT length(pg_read_binary_file('$path', 0, 8192, true))");
-	$new->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'HeadwayWholePageRead' AND query LIKE 'SELECT length%'");
+	is($new->query($page_has =~ s/TEXT/second/r), 't', 'and from staging while it is being written');
 	$new->clear_faults;
-	ok($reader->finish, 'a read waits for a write in progress');
 }
 
 $ledger->start($new);
 $ledger->wait_for_commits(300);
-($succeeded, $output) = rewind($old, $new);
-ok($succeeded, 'a double-writing source under load is accepted');
-$ledger->wait_for_commits(300);
+($succeeded) = rewind($old, $new);
+$ledger->wait_for_commits(100);
 $ledger->stop;
-is_deeply([ glob $old->state_file('*') ], [], "none of pg_headway's files is copied");
+rejoins('from a source under load', 'note');
 
-$old->start;
-$ledger->wait_until_settled($new);
-$new->wait_for_catchup($old);
-is($old->contents(@tables), $new->contents(@tables), 'the old primary rejoins');
-is($old->page_problems, '', 'with whole pages');
+# The source runs each statement after pg_rewind has listed its files, and before it reads the table.
+for my $statement ('VACUUM queue', 'TRUNCATE queue', 'DROP TABLE queue; CREATE TABLE queue ()')
+{
+	$new->query(
+		"DROP TABLE IF EXISTS queue; CREATE TABLE queue AS SELECT generate_series(1, 500) AS job;
+		CREATE INDEX ON queue USING brin (job) WITH (pages_per_range = 1); CHECKPOINT");
+	fail_over('INSERT INTO queue VALUES (-1), (-2)');
+	$new->query(
+		"SELECT pg_switch_wal(); INSERT INTO queue SELECT generate_series(501, 1000);
+		SELECT brin_summarize_new_values('queue_job_idx'); CHECKPOINT");
+
+	$new->query('DELETE FROM queue') if $statement =~ /VACUUM/;
+
+	# pg_rewind copies whole files first, and the source waits for it to take them.
+	$old->settle_disk;
+	$old->inject_fault(path => '*', on => 'write', action => 'stall');
+	my $rewind = $old->on_disk(
+		sub {
+			IPC::Run::start(
+				[ qw(pg_rewind --no-sync --target-pgdata), $old->data_dir, '--source-server' => $new->connstr('postgres') ]);
+		});
+	$old->wait_for_fault;
+	$new->query($statement);
+	$old->clear_faults;
+	ok($rewind->finish, "$statement: pg_rewind succeeds");
+	$old->configure(port => $old->port);
+	follow($old, $new);
+	rejoins($statement, 'queue');
+}
+
+{
+	$new->query('CREATE TABLE hinted AS SELECT generate_series(1, 10) i');
+	$new->inject_fault(path => 'pg_logical/replorigin*', on => 'write', action => 'stall');
+	my $checkpoint = $new->in_background('CHECKPOINT');
+	$new->wait_for_fault;
+	my $session = $new->background_psql('postgres');
+	$session->query_safe('BEGIN; DELETE FROM hinted');
+	$new->clear_faults;
+	$checkpoint->finish;
+	($old, $new) = ($new, $old);
+	$old->wait_for_catchup($new);
+	$new->promote;
+
+	# The reader sets hint bits, for which there is no WAL.
+	$session->query_safe('COMMIT; SELECT count(*) FROM hinted');
+	$session->quit;
+	$old->stop;
+	rewind($old, $new);
+	rejoins('after a change during the common checkpoint', 'hinted');
+}
 
 done_testing();

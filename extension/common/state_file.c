@@ -4,23 +4,23 @@
  */
 #include "postgres.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "headway.h"
 
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
+#include "common/string.h"
 #include "pgstat.h"
+#include "replication/slot.h"
 #include "state_file.h"
 #include "storage/fd.h"
 
-static uint32 state_file_wait_event;
+/* Stock removes a directory in pg_replslot whose name ends so, without a word. */
+#define SPARE_SUFFIX ".tmp"
 
-void
-state_file_init(void)
-{
-	headway_reserve_wait_event("HeadwayStateFile", &state_file_wait_event);
-}
+static uint32 state_file_wait_event;
 
 bool
 report_file_failure(int elevel, const char *action, const char *path)
@@ -60,6 +60,73 @@ state_file_path(const StateKind *kind, char *path)
 	return path;
 }
 
+char *
+state_guard_path(const StateKind *kind, char *path)
+{
+	snprintf(path, MAXPGPATH, PG_REPLSLOT_DIR "/" MODULE_FILE_PREFIX "%s", kind->name);
+	return path;
+}
+
+/* The name under which a file or guard is made, and is kept when it is retired. */
+static char *
+spare_path(const char *path, char *spare)
+{
+	snprintf(spare, MAXPGPATH, "%s" SPARE_SUFFIX, path);
+	return spare;
+}
+
+static bool
+is_missing(const char *path)
+{
+	return access(path, F_OK) != 0 && errno == ENOENT;
+}
+
+bool
+state_file_is_guarded(const StateKind *kind)
+{
+	char		path[MAXPGPATH];
+
+	return !is_missing(state_guard_path(kind, path));
+}
+
+/* Makes the guard of a file that needs one.  A failure must not stop a start, so it only warns. */
+static void
+raise_guard(const StateKind *kind)
+{
+	char		path[MAXPGPATH];
+	char		spare[MAXPGPATH];
+
+	if (!pg_str_endswith(kind->name, MODULE_REQUIRED_SUFFIX) || state_file_is_guarded(kind))
+		return;
+	state_guard_path(kind, path);
+	if (rename(spare_path(path, spare), path) != 0 && MakePGDirectory(path) != 0)
+		report_file_failure(WARNING, "create", path);
+	else if (fsync_fname_ext(PG_REPLSLOT_DIR, true, false, WARNING) != 0)
+		rename(path, spare);
+}
+
+/* Durably removes a file or guard in the given directory, and keeps its space or not. */
+static bool
+take_away(const char *directory, const char *path, bool keep_space, int elevel)
+{
+	char		spare[MAXPGPATH];
+	bool		done;
+
+	spare_path(path, spare);
+	if (!keep_space)
+		remove(spare);
+	if (is_missing(path))
+		return true;
+
+	/* Even a new name can need space, in the directory. */
+	if (!(keep_space && rename(path, spare) == 0) && remove(path) != 0 && errno != ENOENT)
+		return report_file_failure(elevel, "remove", path);
+	pgstat_report_wait_start(state_file_wait_event);
+	done = fsync_fname_ext(directory, true, false, elevel) == 0;
+	pgstat_report_wait_end();
+	return done;
+}
+
 StateVerdict
 state_file_read(const StateKind *kind, void *payload)
 {
@@ -91,8 +158,7 @@ create_file(const StateKind *kind, const char *path, const void *payload, int el
 	bool		done;
 	int			fd;
 
-	snprintf(temporary, sizeof(temporary), "%s.tmp", path);
-	fd = BasicOpenFile(temporary, O_WRONLY | O_CREAT | O_TRUNC | PG_BINARY);
+	fd = BasicOpenFile(spare_path(path, temporary), O_WRONLY | O_CREAT | PG_BINARY);
 	if (fd < 0)
 		return report_file_failure(elevel, "create", temporary);
 
@@ -103,6 +169,8 @@ create_file(const StateKind *kind, const char *path, const void *payload, int el
 		return report_file_failure(elevel, "write", temporary);
 	done = durable_rename(temporary, path, elevel) == 0;
 	pgstat_report_wait_end();
+	if (done)
+		raise_guard(kind);
 	return done;
 }
 
@@ -138,16 +206,72 @@ state_file_overwrite(const StateKind *kind, int fd, const void *payload, int ele
 	return true;
 }
 
+static bool
+take_away_file_and_guard(const StateKind *kind, bool keep_space, int elevel)
+{
+	char		path[MAXPGPATH];
+
+	return take_away(PG_REPLSLOT_DIR, state_guard_path(kind, path), keep_space, elevel) &&
+		take_away(XLOGDIR, state_file_path(kind, path), keep_space, elevel);
+}
+
 bool
 state_file_remove(const StateKind *kind, int elevel)
 {
-	char		path[MAXPGPATH];
-	bool		done;
+	return take_away_file_and_guard(kind, false, elevel);
+}
 
-	if (access(state_file_path(kind, path), F_OK) != 0 && errno == ENOENT)
-		return true;
-	pgstat_report_wait_start(state_file_wait_event);
-	done = durable_unlink(path, elevel) == 0;
-	pgstat_report_wait_end();
-	return done;
+bool
+state_file_retire(const StateKind *kind, int elevel)
+{
+	return take_away_file_and_guard(kind, true, elevel);
+}
+
+/* Calls visit with a kind, of a name alone, for each required file or guard in the directory. */
+static void
+visit_required(const char *path, void (*visit) (const StateKind *kind))
+{
+	DIR		   *directory = AllocateDir(path);
+	struct dirent *entry;
+
+	while ((entry = ReadDirExtended(directory, path, LOG)) != NULL)
+	{
+		if (strncmp(entry->d_name, MODULE_FILE_PREFIX, strlen(MODULE_FILE_PREFIX)) == 0 &&
+			pg_str_endswith(entry->d_name, MODULE_REQUIRED_SUFFIX))
+		{
+			StateKind	kind = {.name = entry->d_name + strlen(MODULE_FILE_PREFIX)};
+
+			visit(&kind);
+		}
+	}
+	FreeDir(directory);
+}
+
+static void
+remove_guard_without_file(const StateKind *kind)
+{
+	char		path[MAXPGPATH];
+
+	if (is_missing(state_file_path(kind, path)))
+		state_file_remove(kind, LOG);
+}
+
+/*
+ * A file lacks its guard after a crash between the two, or if release 0.1.0
+ * made it.  A guard that lacks its file has done its work by a clean stop.
+ */
+static void
+at_stage(ServerStage stage, const struct ControlFileData *control)
+{
+	if (stage == STAGE_BEFORE_INIT)
+		visit_required(XLOGDIR, raise_guard);
+	else if (stage == STAGE_SHUT_DOWN)
+		visit_required(PG_REPLSLOT_DIR, remove_guard_without_file);
+}
+
+void
+state_file_init(void)
+{
+	headway_reserve_wait_event("HeadwayStateFile", &state_file_wait_event);
+	headway_register_stages(at_stage);
 }

@@ -3,7 +3,12 @@
  *		Small durable files directly in pg_wal.
  *
  * A kind whose name ends in MODULE_REQUIRED_SUFFIX stops the server from
- * starting without pg_headway for as long as its file exists.
+ * starting without pg_headway for as long as its file exists.  Such a file has
+ * a guard: an empty directory of the same name in pg_replslot.  Stock
+ * PostgreSQL takes that for a damaged slot, and stops before redo.  Backup
+ * tools and pg_rewind leave it out, but a snapshot of the data volume has it.
+ * The guard is made after its file and removed before it, so a guard without a
+ * file means that pg_wal has been lost.
  *
  * Below ERROR, a failure is reported at elevel and returns false.
  */
@@ -14,8 +19,12 @@
 
 extern void state_file_init(void);
 
-/* path has room for MAXPGPATH bytes; it is returned. */
+/* The paths of the file and its guard.  path has room for MAXPGPATH bytes; it is returned. */
 extern char *state_file_path(const StateKind *kind, char *path);
+extern char *state_guard_path(const StateKind *kind, char *path);
+
+/* Whether the guard exists.  On a full data volume a file may have to do without. */
+extern bool state_file_is_guarded(const StateKind *kind);
 
 /* A file that exists but cannot be read is an ERROR. */
 extern StateVerdict state_file_read(const StateKind *kind, void *payload);
@@ -28,6 +37,9 @@ extern bool state_file_overwrite(const StateKind *kind, int fd, const void *payl
 
 /* Removes the file durably, if it exists. */
 extern bool state_file_remove(const StateKind *kind, int elevel);
+
+/* The same, but keeps its space under another name, so that creating it again needs none. */
+extern bool state_file_retire(const StateKind *kind, int elevel);
 
 /* For any file: says "could not ACTION file", with errno and a hint.  Returns false. */
 extern bool report_file_failure(int elevel, const char *action, const char *path);

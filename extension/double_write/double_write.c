@@ -7,23 +7,27 @@
 #include "headway.h"
 
 #include "double_write.h"
+#include "miscadmin.h"
+#include "storage/bufmgr.h"
 #include "storage/writeout_hooks.h"
 #include "utils/guc.h"
-#include "utils/wait_event.h"
 
 int			torn_page_protection = PROTECTION_FULL_PAGES;
 int			double_write_buffers = 2048;
 int			double_write_log_size = 128;
 int			double_write_compression = false;
+bool		allow_unprotected_standbys = false;
+bool		serves_whole_pages = false;
 DoubleWriteLocks double_write_locks;
 DoubleWriteWaitEvents double_write_waits;
-
-static bool serves_whole_pages = true;
 
 static const struct config_enum_entry protections[] = {
 	{"full_pages", PROTECTION_FULL_PAGES, false},
 	{"double_writes", PROTECTION_DOUBLE_WRITES, false},
 	{"off", PROTECTION_OFF, false},
+	{"false", PROTECTION_OFF, true},
+	{"no", PROTECTION_OFF, true},
+	{"0", PROTECTION_OFF, true},
 	{NULL, 0, false}
 };
 
@@ -31,126 +35,104 @@ static const struct config_enum_entry protections[] = {
 static const struct config_enum_entry compressions[] = {
 #ifdef USE_LZ4
 	{"lz4", true, false},
+	{"on", true, true},
+	{"true", true, true},
+	{"yes", true, true},
+	{"1", true, true},
 #endif
 	{"off", false, false},
+	{"false", false, true},
+	{"no", false, true},
+	{"0", false, true},
 	{NULL, 0, false}
 };
 
-static const struct
-{
-	const char *name;
-	LWLock	  **lock;
-}			named_locks[] = {
-	{"HeadwayDoubleWriteMode", &double_write_locks.mode},
-	{"HeadwayDoubleWriteTrim", &double_write_locks.trim},
-	{"HeadwayDoubleWriteLog", &double_write_locks.log},
-	{"HeadwayDoubleWriteHome", &double_write_locks.home},
-	{"HeadwayWholePageRead", &double_write_locks.tearing},
-	{"HeadwayStaging", &double_write_locks.staging},
-};
-
-static Size
-request_locks(void)
-{
-	for (int i = 0; i < lengthof(named_locks); i++)
-		RequestNamedLWLockTranche(named_locks[i].name, 1);
-	return 0;
-}
-
-static void
-attach_locks(void *memory)
-{
-	for (int i = 0; i < lengthof(named_locks); i++)
-		*named_locks[i].lock = &GetNamedLWLockTranche(named_locks[i].name)->lock;
-	double_write_waits.log_create = WaitEventExtensionNew("HeadwayDoubleWriteLogCreate");
-	double_write_waits.log_read = WaitEventExtensionNew("HeadwayDoubleWriteLogRead");
-	double_write_waits.log_write = WaitEventExtensionNew("HeadwayDoubleWriteLogWrite");
-	double_write_waits.log_sync = WaitEventExtensionNew("HeadwayDoubleWriteLogSync");
-	double_write_waits.drops = WaitEventExtensionNew("HeadwayDropsInProgress");
-	double_write_waits.helper_idle = WaitEventExtensionNew("HeadwayDoubleWriteHelperIdle");
-}
-
+/* Whether stock would start the kernel's writeback of this process's writes. */
 static bool
-write_directly(SMgrRelation reln, BufferDesc *buf, const char *page)
+writeback_is_wanted(void)
 {
-	Buffer		buffer = BufferDescriptorGetBuffer(buf);
-	bool		direct;
-
-	if (staging_state() != STAGING_OFF && !bulk_load_is_fresh(buffer))
-		return false;
-
-	/* Staging cannot come on while this is held. */
-	LWLockAcquire(double_write_locks.tearing, LW_SHARED);
-	direct = staging_state() == STAGING_OFF || bulk_load_is_fresh(buffer);
-	if (direct)
-	{
-		smgrwrite(reln, BufTagGetForkNum(&buf->tag), buf->tag.blockNum, page, false);
-		bulk_load_assigned(buffer, NULL);
-		if (staging_state() != STAGING_OFF)
-			double_write_count(PAGES_BYPASSED, 1);
-	}
-	LWLockRelease(double_write_locks.tearing);
-	return direct;
+	if (AmCheckpointerProcess())
+		return checkpoint_flush_after > 0;
+	return (AmBackgroundWriterProcess() ? bgwriter_flush_after : backend_flush_after) > 0;
 }
 
+/* Copies the page to staging, unless that is full or closed. */
 static bool
 stage(const BufferTag *tag, const char *page)
 {
 	uint64		number;
 	uint64		unlogged;
 
-	if (!staging_add(tag, page, &number))
+	if (!staging_add(tag, page, writeback_is_wanted(), &number))
 		return false;
 
-	/* Once to start the flusher's timer, and once when a batch is worth it. */
+	/* Wake the flusher to start its timer, and again when a batch is worth it. */
 	unlogged = number + 1 - stages_logged();
 	if (unlogged == 1 || unlogged == stages_batch_pages() / 2)
 		helper_wake(HELPER_FLUSHER);
 	return true;
 }
 
+/* Waits until staging has room, or the log has closed. */
+static void
+await_staging(void)
+{
+	uint64		oldest = staging_begin();
+
+	double_write_count(STAGING_WAITS, 1);
+	if (current_mode() == MODE_CLOSING)
+	{
+		/* A copy that is still in the log must not overwrite a direct write. */
+		LWLockAcquire(double_write_locks.mode, LW_SHARED);
+		LWLockRelease(double_write_locks.mode);
+	}
+	else if (staging_end() - oldest >= double_write_buffers)
+		stages_write_home(oldest + 1, ERROR);
+}
+
+/*
+ * Stages the page, or writes it to its file if it needs no copy.
+ *
+ * A direct write takes no lock, so the log may come into use while one is
+ * under way.  That is safe: the caller's lock on the buffer shows that the
+ * page was last changed before, while WAL still had images.
+ */
 static void
 write_page(SMgrRelation reln, BufferDesc *buf, const char *page)
 {
-	while (!write_directly(reln, buf, page) && !stage(&buf->tag, page))
-	{
-		uint64		oldest = staging_begin();
+	Buffer		buffer = BufferDescriptorGetBuffer(buf);
 
-		double_write_count(STAGING_WAITS, 1);
-		if (staging_state() == STAGING_CLOSING)
-		{
-			/* A copy still in the log must not overwrite a direct write. */
-			LWLockAcquire(double_write_locks.mode, LW_SHARED);
-			LWLockRelease(double_write_locks.mode);
-		}
-		else if (staging_end() - oldest >= double_write_buffers)
-			stages_write_home(oldest + 1, ERROR);
+	while (log_is_in_use() && !bulk_load_is_fresh(buffer))
+	{
+		if (stage(&buf->tag, page))
+			return;
+		await_staging();
 	}
+
+	smgrwrite(reln, BufTagGetForkNum(&buf->tag), buf->tag.blockNum, page, false);
+	if (log_is_in_use())
+		double_write_count(PAGES_BYPASSED, 1);
+	bulk_load_assigned(buffer, false);
 }
 
+/* Puts every staged page into its file. */
 static void
 drain(void)
 {
 	stages_write_home(staging_end(), ERROR);
 }
 
-static bool
-may_hold_pages(const char *path)
-{
-	return strncmp(path, "base/", 5) == 0 || strncmp(path, "global/", 7) == 0 ||
-		strncmp(path, PG_TBLSPC_DIR_SLASH, strlen(PG_TBLSPC_DIR_SLASH)) == 0;
-}
-
-/* For pg_rewind, which has no images to mend a block that it read torn. */
+/* Counts the image that stock would have logged, less the hole that it leaves out. */
 static void
-exclude_page_writes(const char *path, bool done)
+count_saved_image(const PageData *page, bool standard)
 {
-	if (!may_hold_pages(path))
+	const PageHeaderData *header = (const PageHeaderData *) page;
+	bool		has_hole = standard && header->pd_lower < header->pd_upper && header->pd_upper <= BLCKSZ;
+
+	if (!log_is_in_use())
 		return;
-	if (done)
-		LWLockRelease(double_write_locks.tearing);
-	else
-		LWLockAcquire(double_write_locks.tearing, LW_EXCLUSIVE);
+	double_write_count(IMAGES_SAVED, 1);
+	double_write_count(WAL_BYTES_SAVED, BLCKSZ - (has_hole ? header->pd_upper - header->pd_lower : 0));
 }
 
 static const WriteoutHooks hooks = {
@@ -158,16 +140,17 @@ static const WriteoutHooks hooks = {
 	.write = write_page,
 	.read = staging_read,
 	.drain = drain,
-	.shrinking = drops_shrinking,
 	.forget = drops_forget,
-	.truncated = drops_truncated,
-	.database_drop = drops_database,
-	.database_copy = drops_database_copy,
+	.forget_database = drops_forget_database,
 	.checkpointing = modes_checkpointing,
 	.checkpointed = modes_checkpointed,
-	.images_wanted = modes_images_wanted,
-	.images_replayed = modes_images_replayed,
-	.file_read = exclude_page_writes,
+	.images_wanted = modes_update,
+	.image_omitted = count_saved_image,
+	.wal_has_images = wal_has_images,
+	.replaying = before_redo,
+	.block_is_doomed = record_block_is_doomed,
+	.standby_backup = backup_starting,
+	.file_read = serve_newest_pages,
 };
 
 static void
@@ -192,10 +175,36 @@ define_settings(void)
 							 "Compresses pages in the double-write log.",
 							 NULL, &double_write_compression, double_write_compression, compressions,
 							 PGC_SIGHUP, 0, NULL, NULL, NULL);
+	DefineCustomBoolVariable("pg_headway.allow_unprotected_standbys",
+							 "Stops full-page images even for a standby without pg_headway.",
+							 "A power cut can then destroy such a standby.",
+							 &allow_unprotected_standbys, false,
+							 PGC_SIGHUP, 0, NULL, NULL, NULL);
 	DefineCustomBoolVariable("pg_headway.serves_whole_pages",
-							 "Tells pg_rewind that no page is torn when read through SQL.",
-							 NULL, &serves_whole_pages, true,
-							 PGC_INTERNAL, GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE, NULL, NULL, NULL);
+							 "Makes SQL functions read the newest version of each page of a relation's file.",
+							 "pg_rewind sets this in its session.",
+							 &serves_whole_pages, false,
+							 PGC_USERSET, GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE, NULL, NULL, NULL);
+}
+
+static void
+reserve_locks_and_wait_events(void)
+{
+	headway_reserve_lock("HeadwayDoubleWriteMode", &double_write_locks.mode);
+	headway_reserve_lock("HeadwayStandbyNeeds", &double_write_locks.needs);
+	headway_reserve_lock("HeadwayDoubleWriteTrim", &double_write_locks.trim);
+	headway_reserve_lock("HeadwayDoubleWriteLog", &double_write_locks.log);
+	headway_reserve_lock("HeadwayDoubleWriteHome", &double_write_locks.home);
+	headway_reserve_lock("HeadwayStaging", &double_write_locks.staging);
+
+	headway_reserve_wait_event("HeadwayDoubleWriteLogCreate", &double_write_waits.log_create);
+	headway_reserve_wait_event("HeadwayDoubleWriteLogRead", &double_write_waits.log_read);
+	headway_reserve_wait_event("HeadwayDoubleWriteLogWrite", &double_write_waits.log_write);
+	headway_reserve_wait_event("HeadwayDoubleWriteLogSync", &double_write_waits.log_sync);
+	headway_reserve_wait_event("HeadwayDoubleWriteHelperIdle", &double_write_waits.helper_idle);
+	headway_reserve_wait_event("HeadwayDoubleWriteLogMissing", &double_write_waits.log_missing);
+	headway_reserve_wait_event("HeadwayRestartpointAfterCopy", &double_write_waits.restartpoint);
+	headway_reserve_wait_event("HeadwayBackupImages", &double_write_waits.backup_images);
 }
 
 void
@@ -205,12 +214,17 @@ double_write_init(void)
 	headway_require_free_hooks(writeout_hooks, "buffer writeout");
 	writeout_hooks = &hooks;
 
-	headway_reserve_shared_memory("pg_headway double-write locks", request_locks, attach_locks);
+	reserve_locks_and_wait_events();
 	staging_init();
 	stages_init();
 	helpers_init();
 	bulk_load_init();
+	standby_needs_init();
+	backups_init();
+	doomed_blocks_init();
 	drops_init();
+	file_copies_init();
+	before_redo_init();
 	modes_init();
-	double_write_counters_init();
+	double_write_views_init();
 }

@@ -2,7 +2,7 @@
  * helpers.c
  *		Two background workers that run the stages, so that others seldom must.
  *
- * They are a matter of speed alone, and exist only while staging is on.
+ * They are a matter of speed alone, and exist only while the log is in use.
  */
 #include "postgres.h"
 
@@ -10,6 +10,7 @@
 
 #include "double_write.h"
 #include "miscadmin.h"
+#include "pgstat.h"
 #include "postmaster/bgworker.h"
 #include "postmaster/interrupt.h"
 #include "storage/ipc.h"
@@ -28,16 +29,9 @@ static pg_atomic_uint32 *posts; /* each helper's ProcNumber, or VACANT */
 
 PGDLLEXPORT void double_write_helper_main(Datum argument);
 
-static Size
-posts_size(void)
-{
-	return HELPERS * sizeof(*posts);
-}
-
 static void
-posts_attach(void *memory)
+vacate_posts(void)
 {
-	posts = memory;
 	for (int i = 0; i < HELPERS; i++)
 		pg_atomic_init_u32(&posts[i], VACANT);
 }
@@ -45,10 +39,10 @@ posts_attach(void *memory)
 void
 helpers_init(void)
 {
-	headway_reserve_shared_memory("pg_headway double-write helpers", posts_size, posts_attach);
+	headway_reserve_memory("pg_headway double-write helpers", (void *) &posts, HELPERS * sizeof(*posts), vacate_posts);
 }
 
-/* Also replaces a helper that has gone, or found no slot before. */
+/* Starts each helper that is not running: it may have gone, or found no slot before. */
 void
 helpers_launch(void)
 {
@@ -92,6 +86,7 @@ nap(long milliseconds, int events)
 	ResetLatch(MyLatch);
 }
 
+/* Waits for a batch to fill, and takes it home.  Returns false after a failure. */
 static bool
 flush_once(void)
 {
@@ -105,11 +100,12 @@ flush_once(void)
 	return stages_write_home(staging_end(), LOG);
 }
 
+/* Waits to be called, and trims the log.  Returns false after a failure. */
 static bool
 trim_once(void)
 {
 	nap(IDLE_MS, WL_LATCH_SET);
-	return stages_log_bytes_used() < (uint64) double_write_log_size * 1024 * 1024 / 2 || stages_trim(LOG);
+	return !stages_log_is_half_full() || stages_trim(LOG);
 }
 
 static void
@@ -131,7 +127,18 @@ take_post(Helper helper)
 static bool
 is_needed(void)
 {
-	return !ShutdownRequestPending && staging_state() != STAGING_OFF;
+	return !ShutdownRequestPending && log_is_in_use();
+}
+
+/* Shows this process in pg_stat_activity, which lists only workers that connect to a database. */
+static void
+show_activity(void)
+{
+	InitProcessPhase2();
+	InitializeSessionUserIdStandalone();
+	pgstat_beinit();
+	pgstat_bestart_initial();
+	pgstat_bestart_final();
 }
 
 void
@@ -143,8 +150,9 @@ double_write_helper_main(Datum argument)
 	pqsignal(SIGTERM, SignalHandlerForShutdownRequest);
 	BackgroundWorkerUnblockSignals();
 	on_shmem_exit(vacate_post, argument);
+	show_activity();
 
-	/* Staging may come on again while the post is held, and launch nobody. */
+	/* The log may come into use again while the post is held, and launch nobody. */
 	while (is_needed() && take_post(helper))
 	{
 		while (is_needed())
@@ -156,6 +164,7 @@ double_write_helper_main(Datum argument)
 			}
 			if (!(helper == HELPER_FLUSHER ? flush_once() : trim_once()))
 				nap(RETRY_MS, 0);
+			pgstat_report_stat(true);
 		}
 		vacate_post(0, argument);
 	}

@@ -2,21 +2,30 @@
  * home_files.c
  *		Writes and syncs the segments of relations.
  *
- * This goes around smgr and keeps no file open: the helpers get no
- * invalidations, and a truncation may not allocate memory.
+ * This goes around smgr and keeps no file open, because a process writes the
+ * pages of others here: it holds no lock on their relations, and gets no word
+ * when their files are dropped.
  */
 #include "postgres.h"
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "headway.h"
 
+#include "access/xlog.h"
+#include "catalog/pg_tablespace_d.h"
 #include "common/file_utils.h"
 #include "double_write.h"
+#include "miscadmin.h"
 #include "pgstat.h"
+#include "storage/bufmgr.h"
 #include "storage/fd.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
+
+/* Beyond this many files, one call for each file system is cheaper. */
+#define MAX_FILES_TO_SYNC 32
 
 /* A segment is named by the tag of its first block. */
 static BufferTag
@@ -34,7 +43,7 @@ offset_of(const BufferTag *tag)
 	return (off_t) (tag->blockNum % RELSEG_SIZE) * BLCKSZ;
 }
 
-/* path has room for MAXPGPATH bytes. */
+/* Opens the file that holds the block, and puts its name in path, of MAXPGPATH bytes. */
 static int
 open_segment(const BufferTag *tag, char *path)
 {
@@ -48,21 +57,33 @@ open_segment(const BufferTag *tag, char *path)
 	return BasicOpenFile(path, O_RDWR | PG_BINARY | direct);
 }
 
+/* Writes adjacent blocks.  After a failure, errno is set. */
 static bool
 write_run(int fd, const BufferTag *first, const struct iovec *run, int length)
 {
-	int			failure = 0;
+	bool		written;
 
-	LWLockAcquire(double_write_locks.tearing, LW_SHARED);
 	pgstat_report_wait_start(WAIT_EVENT_DATA_FILE_WRITE);
-	if (pg_pwritev_with_retry(fd, run, length, offset_of(first)) < 0)
-		failure = errno;
+	written = pg_pwritev_with_retry(fd, run, length, offset_of(first)) >= 0;
 	pgstat_report_wait_end();
-	LWLockRelease(double_write_locks.tearing);
-	errno = failure;
-	return failure == 0;
+	return written;
 }
 
+/* Starts the kernel's writeback.  Core asked for it when the pages were only staged. */
+static void
+write_back(int fd, const BufferTag *first, int length)
+{
+	instr_time	start = pgstat_prepare_io_time(track_io_timing);
+
+	if (io_direct_flags & IO_DIRECT_DATA)
+		return;
+	pgstat_report_wait_start(WAIT_EVENT_DATA_FILE_FLUSH);
+	pg_flush_data(fd, offset_of(first), (off_t) length * BLCKSZ);
+	pgstat_report_wait_end();
+	pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_WRITEBACK, start, length, 0);
+}
+
+/* Writes staged pages that belong to one file. */
 static bool
 write_segment(const uint64 *numbers, int count, int elevel)
 {
@@ -76,6 +97,7 @@ write_segment(const uint64 *numbers, int count, int elevel)
 	{
 		const BufferTag *first = &staged_page(numbers[done])->tag;
 		struct iovec run[PG_IOV_MAX];
+		bool		wants_writeback = false;
 
 		for (length = 0; length < Min(count - done, PG_IOV_MAX); length++)
 		{
@@ -83,18 +105,21 @@ write_segment(const uint64 *numbers, int count, int elevel)
 				break;
 			run[length].iov_base = staged_data(numbers[done + length]);
 			run[length].iov_len = BLCKSZ;
+			wants_writeback |= staged_page(numbers[done + length])->write_back;
 		}
 		if (!write_run(fd, first, run, length))
 		{
 			close_keeping_errno(fd);
 			return report_file_failure(elevel, "write", path);
 		}
+		if (wants_writeback)
+			write_back(fd, first, length);
 	}
 	close(fd);
 	return true;
 }
 
-/* The pages are sorted by their place on disk, and distinct. */
+/* Writes staged pages to their files.  They are distinct, and sorted by their place on disk. */
 bool
 home_write_staged(const uint64 *numbers, int count, int elevel)
 {
@@ -115,7 +140,39 @@ home_write_staged(const uint64 *numbers, int count, int elevel)
 	return true;
 }
 
-/* Returns false if the page has no home: replay will make one, or needs none. */
+/* Stops the start if a page's file is missing because its disk is not mounted. */
+static void
+check_tablespace_is_there(const BufferTag *tag)
+{
+	char		link[MAXPGPATH];
+	char		directory[MAXPGPATH];
+	struct stat status;
+
+	if (block_is_doomed(tag, InvalidXLogRecPtr) || tablespace_is_created_later(tag->spcOid) ||
+		tag->spcOid == GLOBALTABLESPACE_OID)
+		return;
+	if (tag->spcOid == DEFAULTTABLESPACE_OID)
+	{
+		/* 4 means that it has entries of its own. */
+		strlcpy(directory, "base", sizeof(directory));
+		if (pg_check_dir(directory) == 4)
+			return;
+	}
+	else
+	{
+		snprintf(link, sizeof(link), PG_TBLSPC_DIR_SLASH "%u", tag->spcOid);
+		snprintf(directory, sizeof(directory), PG_TBLSPC_DIR_SLASH "%u/" TABLESPACE_VERSION_DIRECTORY, tag->spcOid);
+		if (lstat(link, &status) != 0 || stat(directory, &status) == 0)
+			return;
+	}
+	ereport(FATAL,
+			errcode(ERRCODE_UNDEFINED_FILE),
+			errmsg("cannot repair torn pages: the files of directory \"%s\" are missing", directory),
+			errdetail("pg_headway's double-write log has pages for them, and is kept."),
+			errhint("Mount the disk of that tablespace, and start again.  If it is lost for good, create the directory, with one for a database in it."));
+}
+
+/* Writes a page from the log to its file.  Returns false if it has none: replay will make one, or needs none. */
 bool
 home_restore(const BufferTag *tag, const char *page)
 {
@@ -125,7 +182,12 @@ home_restore(const BufferTag *tag, const char *page)
 	off_t		size;
 
 	if (fd < 0)
-		return errno != ENOENT && report_file_failure(FATAL, "open", path);
+	{
+		if (errno != ENOENT)
+			report_file_failure(FATAL, "open", path);
+		check_tablespace_is_there(tag);
+		return false;
+	}
 
 	size = lseek(fd, 0, SEEK_END);
 	if (size < 0 || (offset_of(tag) < size && !write_run(fd, tag, &run, 1)))
@@ -134,34 +196,74 @@ home_restore(const BufferTag *tag, const char *page)
 	return offset_of(tag) < size;
 }
 
-static void
-sync_and_close(int fd, const char *path)
+/* Calls sync on the file, and closes it.  As in core, a failure is a PANIC unless data_sync_retry is on. */
+static bool
+sync_and_close(int (*sync) (int fd), int fd, const char *path, int elevel)
 {
+	instr_time	start = pgstat_prepare_io_time(track_io_timing);
+	bool		synced;
+
 	pgstat_report_wait_start(WAIT_EVENT_DATA_FILE_SYNC);
-	if (pg_fsync(fd) != 0)
-		report_file_failure(PANIC, "fsync", path);
+	synced = sync(fd) == 0;
+	close_keeping_errno(fd);
+	if (!synced)
+		return report_file_failure(data_sync_elevel(elevel), "fsync", path);
 	pgstat_report_wait_end();
-	close(fd);
+	pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_FSYNC, start, 1, 0);
+	return true;
 }
 
+/* Syncs a segment, unless it has been dropped: then replay leaves its blocks alone. */
 static bool
 sync_segment(const BufferTag *segment, int elevel)
 {
 	char		path[MAXPGPATH];
 	int			fd = open_segment(segment, path);
 
-	/* A crash must not bring a removed file back, with its pages torn. */
-	if (fd < 0 && errno == ENOENT)
-	{
-		get_parent_directory(path);
-		fd = BasicOpenFile(path, O_RDONLY | PG_BINARY);
-	}
 	if (fd < 0)
 		return errno == ENOENT || report_file_failure(elevel, "open", path);
-	sync_and_close(fd, path);
-	return true;
+	return sync_and_close(pg_fsync, fd, path, elevel);
 }
 
+/* What sync_file_system() has dealt with so far. */
+typedef struct SyncedPlaces
+{
+	List	   *directories;	/* the tag of a segment in each */
+	List	   *devices;
+} SyncedPlaces;
+
+/* Syncs the file system that holds the segment, unless that has been done. */
+static bool
+sync_file_system(BufferTag *segment, SyncedPlaces *synced, int elevel)
+{
+	char	   *path;
+	struct stat status;
+	int			fd;
+
+	foreach_ptr(BufferTag, other, synced->directories)
+	{
+		if (other->spcOid == segment->spcOid && other->dbOid == segment->dbOid)
+			return true;
+	}
+	synced->directories = lappend(synced->directories, segment);
+
+	path = GetDatabasePath(segment->dbOid, segment->spcOid);
+	if (stat(path, &status) != 0)
+		return errno == ENOENT || report_file_failure(elevel, "stat", path);
+	foreach_ptr(dev_t, device, synced->devices)
+	{
+		if (*device == status.st_dev)
+			return true;
+	}
+
+	fd = BasicOpenFile(path, O_RDONLY | PG_BINARY);
+	if (fd < 0)
+		return errno == ENOENT || report_file_failure(elevel, "open", path);
+	synced->devices = lappend(synced->devices, memcpy(palloc(sizeof(dev_t)), &status.st_dev, sizeof(dev_t)));
+	return sync_and_close(syncfs, fd, path, elevel);
+}
+
+/* Reads from the log which segments have a page between its tail and end. */
 static bool
 collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int elevel)
 {
@@ -197,53 +299,19 @@ home_sync_logged(const LogMarker *marker, uint64 end, int elevel)
 	HASHCTL		control = {.keysize = sizeof(BufferTag),.entrysize = sizeof(BufferTag),.hcxt = scratch};
 	HTAB	   *segments = hash_create("segments to sync", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	bool		synced = collect_segments(marker, end, segments, elevel);
+	bool		are_many = hash_get_num_entries(segments) > MAX_FILES_TO_SYNC;
+	SyncedPlaces places = {NIL, NIL};
 	HASH_SEQ_STATUS scan;
 	BufferTag  *segment;
 
 	hash_seq_init(&scan, segments);
 	while ((segment = hash_seq_search(&scan)) != NULL)
-		synced = synced && sync_segment(segment, elevel);
+	{
+		if (synced && enableFsync)
+			synced = are_many ? sync_file_system(segment, &places, elevel) : sync_segment(segment, elevel);
+	}
 
 	MemoryContextSwitchTo(caller);
 	MemoryContextDelete(scratch);
 	return synced;
-}
-
-/* Makes a truncation durable.  In a critical section. */
-void
-home_sync_truncation(RelFileLocator locator, ForkNumber fork, BlockNumber from)
-{
-	char		path[MAXPGPATH];
-	BufferTag	tag;
-	int			fd;
-
-	InitBufferTag(&tag, &locator, fork, from);
-	while ((fd = open_segment(&tag, path)) >= 0)
-	{
-		sync_and_close(fd, path);
-		tag.blockNum += RELSEG_SIZE;
-	}
-	if (errno != ENOENT)
-		report_file_failure(PANIC, "open", path);
-}
-
-/* A dropped relation's first segment is cut to nothing, and its other files go. */
-void
-home_sync_drops(const RelFileLocator *locators, int count)
-{
-	for (const RelFileLocator *locator = locators; locator < locators + count; locator++)
-	{
-		RelPathStr	path = relpathperm(*locator, MAIN_FORKNUM);
-		int			fd;
-
-		home_sync_truncation(*locator, MAIN_FORKNUM, 0);
-		if (locator > locators && locator[-1].spcOid == locator->spcOid && locator[-1].dbOid == locator->dbOid)
-			continue;
-		get_parent_directory(path.str);
-		fd = BasicOpenFile(path.str, O_RDONLY | PG_BINARY);
-		if (fd >= 0)
-			sync_and_close(fd, path.str);
-		else if (errno != ENOENT)
-			report_file_failure(PANIC, "open", path.str);
-	}
 }

@@ -1,339 +1,525 @@
 /*
  * modes.c
  *		Starts and stops double writes and page images, so that one of them
- *		always covers each write, and says which does.
+ *		always covers each write.
  *
- * Only the checkpointer and the startup process change the mode.
+ * Only the checkpointer and the startup process change anything here, under
+ * the mode lock.  Others read without it.
  */
 #include "postgres.h"
 
-#include "access/xlog_internal.h"
 #include "headway.h"
 
 #include "access/xlog.h"
+#include "access/xlog_internal.h"
 #include "access/xloginsert.h"
 #include "access/xlogrecovery.h"
+#include "access/xlogutils.h"
 #include "double_write.h"
 #include "miscadmin.h"
 #include "postmaster/bgwriter.h"
 #include "replication/walreceiver.h"
-#include "replication/walsender.h"
-#include "standby_protection.h"
+#include "storage/latch.h"
 #include "utils/guc_tables.h"
+#include "utils/timestamp.h"
 
-/* Pages that went to disk with neither protection may still be unsynced. */
-typedef enum Exposure
-{
-	NOT_EXPOSED,
-	EXPOSED,
-	EXPOSED_UNTIL_CHECKPOINT_ENDS,
-} Exposure;
+#define NO_IMAGES	PG_UINT64_MAX
+#define POSTPONE_US 1000
 
-/* Changed under the mode lock.  Those who only report read it without. */
 typedef struct Modes
 {
-	const ControlFileData *control; /* NULL before repair and after shutdown */
+	pg_atomic_uint32 mode;
+	const ControlFileData *control; /* in shared memory; NULL while starting */
+
+	/* The checkpointer's settings: the startup process can miss a reload. */
 	bool		have_settings;
 	Protection	wanted;
 	bool		full_page_writes;
-	bool		writes_wal;		/* recovery is over */
-	bool		wal_has_images;
-	XLogRecPtr	images_changed_at;
-	XLogRecPtr	pending_redo;	/* of the checkpoint that is, or was last,
-								 * ending */
-	Exposure	exposure;
+
+	/* WAL has had images from here on, or has NO_IMAGES now. */
+	pg_atomic_uint64 images_since;
+
+	/* This server writes WAL, so it decides about images itself. */
+	bool		recovery_is_over;
+
+	/* This recovery needs the log for any WAL without images. */
+	bool		guards_replay;
+
+	/* The last record without images that was replayed without the log. */
+	XLogRecPtr	unprotected_until;
+
+	/* The redo pointer of the checkpoint that is ending, or ended last. */
+	XLogRecPtr	pending_redo;
+
+	/* The last attempt to start the log failed. */
 	bool		start_failed;
 } Modes;
 
 static Modes *modes;
 
-#define HINT_STANDBY "Set \"pg_headway.torn_page_protection\" to \"double_writes\" on the standby, or to \"full_pages\" on the primary."
+/* In the startup process: whether the WAL had images where recovery ended. */
+static bool recovery_ended_with_images;
 
-static Size
-modes_size(void)
+WriteMode
+current_mode(void)
 {
-	return sizeof(Modes);
+	return pg_atomic_read_u32(&modes->mode);
 }
 
-static void
-modes_attach(void *memory)
+/* Whether a crash now would be repaired from the log. */
+bool
+log_is_in_use(void)
 {
-	modes = memory;
+	WriteMode	mode = current_mode();
+
+	return mode >= MODE_EXPOSED && mode <= MODE_CLOSING;
 }
 
-/* pg_control in shared memory, between repair and shutdown. */
-const ControlFileData *
-modes_control(void)
+bool
+log_failed_to_start(void)
 {
-	return modes->control;
+	return modes->start_failed;
+}
+
+Protection
+wanted_protection(void)
+{
+	return modes->wanted;
+}
+
+bool
+recovery_is_over(void)
+{
+	return modes->recovery_is_over;
 }
 
 /* The end of the WAL that has been written here, or is being replayed. */
 XLogRecPtr
 wal_position(void)
 {
-	return modes->writes_wal ? GetXLogInsertRecPtr() : GetCurrentReplayRecPtr(NULL);
+	return modes->recovery_is_over ? GetXLogInsertRecPtr() : GetCurrentReplayRecPtr(NULL);
+}
+
+/* Where recovery would start after a crash. */
+XLogRecPtr
+completed_redo(void)
+{
+	return modes->control->checkPointCopy.redo;
+}
+
+/* Whether the WAL has images at wal_position(). */
+bool
+wal_has_images(void)
+{
+	return pg_atomic_read_u64(&modes->images_since) != NO_IMAGES;
+}
+
+/* Whether this server has met no WAL without images since it started. */
+bool
+wal_always_had_images(void)
+{
+	return pg_atomic_read_u64(&modes->images_since) == InvalidXLogRecPtr;
+}
+
+/* Whether images protect every change since the given redo pointer. */
+bool
+images_cover_replay_from(XLogRecPtr redo)
+{
+	return pg_atomic_read_u64(&modes->images_since) <= redo;
 }
 
 /* Whether images protect every change that a crash would now replay. */
-static bool
+bool
 images_cover_replay(void)
 {
-	const CheckPoint *last = &modes->control->checkPointCopy;
-
-	return last->fullPageWrites && modes->images_changed_at <= last->redo;
+	return images_cover_replay_from(completed_redo());
 }
 
-static bool
-images_are_wanted(void)
+static inline bool
+change_is_allowed(WriteMode from, WriteMode to)
 {
-	if (modes->wanted == PROTECTION_DOUBLE_WRITES)
-		return staging_state() == STAGING_OFF;
-	return modes->wanted == PROTECTION_FULL_PAGES && modes->full_page_writes;
+	/* If the log cannot be closed at shutdown, the next start repairs from it. */
+	if (to == MODE_SHUT_DOWN)
+		return true;
+
+	switch (from)
+	{
+		case MODE_STARTING:
+			return to == MODE_DIRECT;
+		case MODE_DIRECT:
+			return to == MODE_EXPOSED || to == MODE_DOUBLE_WRITES;
+		case MODE_EXPOSED:
+			return to == MODE_EXPOSURE_ENDING || to == MODE_CLOSING;
+		case MODE_EXPOSURE_ENDING:
+			return to == MODE_DOUBLE_WRITES || to == MODE_CLOSING;
+		case MODE_DOUBLE_WRITES:
+			return to == MODE_CLOSING;
+		case MODE_CLOSING:
+			return to == MODE_DIRECT || to == MODE_EXPOSED || to == MODE_EXPOSURE_ENDING || to == MODE_DOUBLE_WRITES;
+		case MODE_SHUT_DOWN:
+			break;
+	}
+	return false;
+}
+
+/* Changes the mode.  On return, no page is being staged under the old one. */
+static void
+change_mode(WriteMode mode)
+{
+	Assert(LWLockHeldByMeInMode(double_write_locks.mode, LW_EXCLUSIVE));
+	Assert(change_is_allowed(current_mode(), mode));
+
+	LWLockAcquire(double_write_locks.staging, LW_EXCLUSIVE);
+	pg_atomic_write_membarrier_u32(&modes->mode, mode);
+	LWLockRelease(double_write_locks.staging);
+}
+
+/* Whether replay has come to WAL that it may not apply without the log. */
+static bool
+replay_needs_log(void)
+{
+	return !modes->recovery_is_over && modes->guards_replay && !wal_has_images() &&
+		modes->wanted != PROTECTION_OFF;
+}
+
+/* Whether pages may have gone to their files with neither protection, and be unsynced. */
+static bool
+pages_are_exposed(void)
+{
+	return modes->recovery_is_over ? !images_cover_replay() : modes->unprotected_until > completed_redo();
+}
+
+/* Starts double writes.  Images may stop once this has succeeded. */
+static bool
+start_log(int elevel)
+{
+	bool		exposed = pages_are_exposed();
+
+	modes->start_failed = false;
+	if (stages_open_log(Max(completed_redo(), modes->pending_redo), completed_redo(), replay_needs_log(), elevel))
+	{
+		change_mode(exposed ? MODE_EXPOSED : MODE_DOUBLE_WRITES);
+		helpers_launch();
+		ereport(IsUnderPostmaster ? LOG : DEBUG1, errmsg("double writes have started"));
+
+		/* An idle server would otherwise stay exposed. */
+		if (exposed && modes->recovery_is_over && AmCheckpointerProcess() && !RecoveryInProgress())
+			RequestCheckpoint(CHECKPOINT_FORCE);
+	}
+	else
+	{
+		modes->start_failed = true;
+		ereport(elevel,
+				errmsg("double writes could not start"),
+				replay_needs_log() ?
+				errdetail("Replay waits for them, because the WAL has no full-page images.") :
+				errdetail("Full-page images stay on."),
+				replay_needs_log() ?
+				errhint("Correct the failure reported before this.  To replay with no protection from torn pages, set \"pg_headway.torn_page_protection\" to \"off\".") :
+				errhint("Correct the failure reported before this, and reload the configuration."));
+	}
+	WalRcvForceReply();
+	return !modes->start_failed;
+}
+
+/* Empties and retires the log.  If that fails, double writes go on. */
+static bool
+close_log(void)
+{
+	WriteMode	before = current_mode();
+	volatile bool closed = false;
+
+	change_mode(MODE_CLOSING);
+	PG_TRY();
+	{
+		closed = stages_close_log(LOG);
+	}
+	PG_FINALLY();
+	{
+		change_mode(closed ? MODE_DIRECT : before);
+	}
+	PG_END_TRY();
+	for (int i = 0; i < HELPERS; i++)
+		helper_wake(i);
+	return closed;
+}
+
+/* Stops double writes, and gives the log's space back. */
+static void
+stop_log(void)
+{
+	if (!close_log())
+		return;
+	log_file_remove();
+	ereport(LOG, errmsg("double writes have stopped"));
 }
 
 static bool
 no_protection_is_wanted(void)
 {
 	return modes->wanted == PROTECTION_OFF ||
-		(modes->wanted == PROTECTION_FULL_PAGES && modes->writes_wal && !modes->full_page_writes);
+		(modes->wanted == PROTECTION_FULL_PAGES && modes->recovery_is_over && !modes->full_page_writes);
 }
 
+/* Whether images have taken over from the log, and can be expected to stay. */
 static bool
-standby_is_unprotected(void)
+images_have_taken_over(void)
 {
-	return modes->control != NULL && !modes->writes_wal && !modes->wal_has_images &&
-		staging_state() == STAGING_OFF;
-}
-
-static void
-warn_if_unprotected(void)
-{
-	if (ArchiveRecoveryRequested && standby_is_unprotected() && modes->wanted != PROTECTION_OFF)
-		ereport(WARNING,
-				errmsg("this standby replays WAL without full-page images, and does not use double writes"),
-				errdetail("A power cut here can leave torn pages that nothing repairs."),
-				errhint(HINT_STANDBY));
-}
-
-/* An idle server would otherwise stay between two modes. */
-static void
-ask_for_checkpoint(void)
-{
-	if (AmCheckpointerProcess() && !RecoveryInProgress())
-		RequestCheckpoint(CHECKPOINT_FORCE);
-}
-
-static bool
-start_staging(int elevel)
-{
-	XLogRecPtr	redo = modes->control->checkPointCopy.redo;
-
-	modes->start_failed = false;
-	if (!stages_open_log(Max(redo, modes->pending_redo), redo, elevel))
-	{
-		modes->start_failed = true;
+	if (!images_cover_replay())
 		return false;
-	}
-	staging_set_state(STAGING_ON);
-	helpers_launch();
-	WalRcvForceReply();
-	return true;
+	if (modes->recovery_is_over)
+		return true;
+
+	/*
+	 * Before replay is back where it was, WAL without images may lie ahead
+	 * whose pages have been written already.  And images that this standby
+	 * has asked for will stop again, when there may be no room for a new log.
+	 */
+	return modes->control->state == DB_IN_ARCHIVE_RECOVERY &&
+		wal_position() >= modes->control->minRecoveryPoint &&
+		!backup_is_running() && standbys_need() == NEED_NONE;
 }
 
+/* Whether the WAL that this server writes should have images. */
 static bool
-stop_staging(void)
+images_are_wanted(void)
 {
-	volatile bool stopped = false;
-
-	staging_set_state(STAGING_CLOSING);
-	PG_TRY();
-	{
-		stopped = stages_close_log(LOG);
-	}
-	PG_FINALLY();
-	{
-		staging_set_state(stopped ? STAGING_OFF : STAGING_ON);
-	}
-	PG_END_TRY();
-	for (int i = 0; i < HELPERS; i++)
-		helper_wake(i);
-	return stopped;
+	if (modes->wanted == PROTECTION_FULL_PAGES)
+		return modes->full_page_writes;
+	if (modes->wanted == PROTECTION_OFF)
+		return standbys_need() == NEED_FOR_BACKUP;
+	return !log_is_in_use() || standbys_need() != NEED_NONE;
 }
 
 static void
-leave_double_writes(void)
+set_images(bool images, XLogRecPtr lsn)
 {
-	if (!stop_staging())
-		return;
-	state_file_remove(&log_file_kind, LOG);
-	WalRcvForceReply();
-	ereport(LOG, errmsg("double writes have stopped"));
+	pg_atomic_write_membarrier_u64(&modes->images_since, images ? lsn : NO_IMAGES);
 }
 
-static void
-enter_double_writes(void)
-{
-	if (!start_staging(WARNING))
-	{
-		ereport(WARNING,
-				errmsg("double writes could not start"),
-				errhint("Correct the failure reported before this, and reload the configuration."));
-		return;
-	}
-	ereport(LOG, errmsg("double writes have started"));
-	modes->exposure = images_cover_replay() ? NOT_EXPOSED : EXPOSED;
-	if (modes->exposure == EXPOSED)
-		ask_for_checkpoint();
-}
-
-static void
+/* Takes this process's settings for the server's, and says whether it has reloaded them. */
+static bool
 take_settings(void)
 {
+	static TimestampTz loaded_at = 0;
+	bool		reloaded = loaded_at != PgReloadTime;
+
+	loaded_at = PgReloadTime;
 	modes->have_settings = true;
 	modes->wanted = torn_page_protection;
 	modes->full_page_writes = fullPageWrites;
+	return reloaded;
 }
 
-bool
-modes_images_wanted(bool configured)
+/* Starts or stops the log as the settings say.  A start that failed waits for a reload. */
+static void
+follow_settings(bool reloaded)
 {
+	bool		wants_log = modes->wanted == PROTECTION_DOUBLE_WRITES || replay_needs_log();
+
+	if (log_is_in_use())
+	{
+		if (no_protection_is_wanted())
+			stop_log();
+	}
+	else if (!wants_log)
+		modes->start_failed = false;
+	else if (reloaded || !modes->start_failed)
+		start_log(WARNING);
+}
+
+/* In the checkpointer of a primary: turns images on or off, as far as this module goes. */
+static void
+follow_image_needs(void)
+{
+	bool		images = images_are_wanted();
+
+	if (images != wal_has_images())
+	{
+		set_images(images, wal_position());
+
+		/* A page that has changed since the redo pointer gets no image before the next. */
+		if (images && log_is_in_use())
+			RequestCheckpoint(CHECKPOINT_FORCE);
+	}
+	if (images && standbys_need() != NEED_NONE && !images_cover_replay_from(GetRedoRecPtr()))
+		RequestCheckpoint(CHECKPOINT_FORCE | CHECKPOINT_IMMEDIATE);
+}
+
+/*
+ * Brings the mode up to date, and returns whether WAL should have images.  The
+ * checkpointer calls this whenever it wakes, and the startup process once, at
+ * the end of recovery.
+ */
+bool
+modes_update(bool configured)
+{
+	static bool postponed = false;
+	bool		ends_recovery = !AmCheckpointerProcess();
+	bool		reloaded = false;
 	bool		images;
 
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
+	if (!ends_recovery)
+		reloaded = take_settings();
 
-	/* The startup process may have missed a reload; the checkpointer has not. */
-	if (AmCheckpointerProcess())
-		take_settings();
+	if (current_mode() == MODE_STARTING || current_mode() == MODE_SHUT_DOWN)
+	{
+		/* No WAL may be written, so nothing may change. */
+	}
+	else if (ends_recovery)
+	{
+		recovery_ended_with_images = wal_has_images();
+		modes->recovery_is_over = true;
+		standby_needs_maintain(true);
+		follow_settings(false);
+		if (images_are_wanted() != wal_has_images())
+			set_images(images_are_wanted(), wal_position());
+	}
+	else if (modes->recovery_is_over && RecoveryInProgress())
+	{
+		/* Core would not log a change before the server opens, so come back. */
+		if (reloaded || images_are_wanted() != wal_has_images())
+			postponed = true;
+		if (postponed)
+		{
+			pg_usleep(POSTPONE_US);
+			SetLatch(MyLatch);
+		}
+	}
 	else
-		modes->writes_wal = true;
-
-	if (modes->control != NULL)
 	{
-		if (staging_state() == STAGING_OFF && modes->wanted == PROTECTION_DOUBLE_WRITES)
-			enter_double_writes();
-		else if (staging_state() == STAGING_ON && no_protection_is_wanted())
-			leave_double_writes();
+		standby_needs_maintain(modes->recovery_is_over);
+		follow_settings(reloaded || postponed);
+		postponed = false;
+		if (modes->recovery_is_over)
+			follow_image_needs();
+		else if (reloaded)
+			WalRcvForceReply();
 	}
 
-	images = images_are_wanted();
-	if (modes->writes_wal && images != modes->wal_has_images)
-	{
-		modes->wal_has_images = images;
-		modes->images_changed_at = wal_position();
-		if (images && staging_state() == STAGING_ON)
-			ask_for_checkpoint();
-	}
+	/* During recovery the answer has no effect, unless recovery is just ending. */
+	images = !modes->recovery_is_over || wal_has_images();
 	LWLockRelease(double_write_locks.mode);
 	return images;
 }
 
+/* In the startup process: the WAL has images from here on, or has none. */
 void
 modes_images_replayed(bool images, XLogRecPtr lsn)
 {
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
-	modes->wal_has_images = images;
-	modes->images_changed_at = lsn;
-	warn_if_unprotected();
+	set_images(images, lsn);
+	follow_settings(false);
 	LWLockRelease(double_write_locks.mode);
 }
 
+/*
+ * In the startup process, before it changes a page by WAL without images while
+ * the log is not in use.  Returns whether it may go on.
+ */
+bool
+modes_protect_replay(int elevel)
+{
+	bool		may_go_on = true;
+
+	if (!replay_needs_log())
+	{
+		modes->unprotected_until = wal_position();
+		return true;
+	}
+	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
+	if (!log_is_in_use() && replay_needs_log())
+		may_go_on = start_log(elevel);
+	LWLockRelease(double_write_locks.mode);
+	return may_go_on;
+}
+
+/* A checkpoint has written its buffers: empties the log before pg_control moves. */
 void
 modes_checkpointing(XLogRecPtr redo)
 {
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
 	modes->pending_redo = redo;
-	if (staging_state() == STAGING_ON)
-	{
-		drops_settle();
-		stages_checkpoint(redo, modes->control->checkPointCopy.redo);
-		if (modes->exposure == EXPOSED)
-			modes->exposure = EXPOSED_UNTIL_CHECKPOINT_ENDS;
-	}
+	if (log_is_in_use())
+		stages_checkpoint(redo, completed_redo());
+	if (current_mode() == MODE_EXPOSED)
+		change_mode(MODE_EXPOSURE_ENDING);
 	LWLockRelease(double_write_locks.mode);
 }
 
+/* A checkpoint has completed, which may end a change of mode. */
 void
 modes_checkpointed(void)
 {
-	const CheckPoint *last;
-
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
-	last = &modes->control->checkPointCopy;
-	bulk_load_checkpointed(last->redo);
-	if (modes->exposure == EXPOSED_UNTIL_CHECKPOINT_ENDS)
-		modes->exposure = NOT_EXPOSED;
-
-	/* A primary that is restarted may change this without a record. */
-	if (!modes->writes_wal && modes->images_changed_at <= last->redo)
-		modes->wal_has_images = last->fullPageWrites;
-
-	if (staging_state() == STAGING_ON && modes->wanted != PROTECTION_DOUBLE_WRITES &&
-		(images_cover_replay() || no_protection_is_wanted()))
-		leave_double_writes();
-	if (staging_state() == STAGING_ON)
+	standby_needs_maintain(true);
+	if (current_mode() == MODE_EXPOSURE_ENDING)
+		change_mode(MODE_DOUBLE_WRITES);
+	if (log_is_in_use() && modes->wanted != PROTECTION_DOUBLE_WRITES &&
+		(images_have_taken_over() || no_protection_is_wanted()))
+		stop_log();
+	if (log_is_in_use())
 		helpers_launch();
 	LWLockRelease(double_write_locks.mode);
+
+	/* The checkpoint's naps may have swallowed a call for modes_update(). */
+	SetLatch(MyLatch);
 }
 
-/* Leaves nothing that only pg_headway could recover. */
-static void
-shut_down(void)
-{
-	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
-	if (staging_state() == STAGING_ON)
-	{
-		bool		will_replay_without_images = RecoveryInProgress() && !images_cover_replay();
-
-		if (!will_replay_without_images ||
-			state_file_write(&resume_marker_kind, &modes->control->checkPointCopy.redo, LOG))
-			stop_staging();
-	}
-	modes->control = NULL;
-	LWLockRelease(double_write_locks.mode);
-}
-
+/* Repairs pages, and chooses the mode in which recovery begins. */
 static void
 start_up(const ControlFileData *control)
 {
-	bool		was_in_use = repair_pages(control);
+	LogLabel	label;
+	bool		had_log = log_file_read_label(&label) != STATE_MISSING;
+	bool		may_lack_images = had_log || !control->checkPointCopy.fullPageWrites ||
+		control->backupEndPoint != InvalidXLogRecPtr;
+
+	repair_pages(control, InRecovery && may_lack_images ? doomed_blocks_find(control) : control->checkPoint);
 
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
 	if (!modes->have_settings)
 		take_settings();
 	modes->control = control;
-	modes->wal_has_images = control->checkPointCopy.fullPageWrites;
-	bulk_load_checkpointed(control->checkPointCopy.redo);
+	modes->guards_replay = InRecovery && (had_log || InArchiveRecovery || ArchiveRecoveryRequested);
+	set_images(control->checkPointCopy.fullPageWrites, InvalidXLogRecPtr);
+	change_mode(MODE_DIRECT);
 
-	if (was_in_use && modes->wanted != PROTECTION_OFF)
-	{
-		/* Making a log of another size removes the marker for a while. */
-		state_file_write(&resume_marker_kind, &control->checkPointCopy.redo, LOG);
-		start_staging(FATAL);
-	}
-	else if (modes->wanted == PROTECTION_DOUBLE_WRITES)
-		start_staging(WARNING);
+	/* Even if the WAL begins with images, it may go on without. */
+	if (modes->wanted == PROTECTION_DOUBLE_WRITES || replay_needs_log() ||
+		(had_log && InRecovery && modes->wanted != PROTECTION_OFF))
+		start_log(WARNING);
 	else
-	{
-		state_file_remove(&log_marker_kind, FATAL);
-		state_file_remove(&log_file_kind, LOG);
-	}
-	state_file_remove(&resume_marker_kind, LOG);
-	warn_if_unprotected();
+		log_file_remove();
 	LWLockRelease(double_write_locks.mode);
 }
 
-/* Core logs none at start-up, so a standby's backup would not notice. */
+/*
+ * Core logs no change of images at the end of recovery.  Standbys must learn
+ * of it before the first change of a page, and so must their backups.
+ */
 static void
-log_absence_of_images(void)
+log_change_of_images(void)
 {
-	bool		images = false;
+	bool		images = wal_has_images();
 
-	if (modes->wanted == PROTECTION_FULL_PAGES || modes->wal_has_images || !XLogStandbyInfoActive())
+	if (images == recovery_ended_with_images || !XLogStandbyInfoActive())
 		return;
 	XLogBeginInsert();
 	XLogRegisterData(&images, sizeof(images));
 	XLogFlush(XLogInsert(RM_XLOG_ID, XLOG_FPW_CHANGE));
+}
+
+/* Leaves nothing that only pg_headway could recover, but keeps the log's space. */
+static void
+shut_down(void)
+{
+	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
+	if (log_is_in_use())
+		close_log();
+	change_mode(MODE_SHUT_DOWN);
+	LWLockRelease(double_write_locks.mode);
 }
 
 static void
@@ -342,93 +528,20 @@ at_stage(ServerStage stage, const ControlFileData *control)
 	if (stage == STAGE_BEFORE_REDO)
 		start_up(control);
 	else if (stage == STAGE_BEFORE_OPEN)
-		log_absence_of_images();
+		log_change_of_images();
 	else if (stage == STAGE_SHUT_DOWN)
 		shut_down();
 }
 
+/* Makes SHOW full_page_writes tell what this server does, as stock's pg_rewind expects. */
 static const char *
 show_full_page_writes(void)
 {
-	bool		overridden = modes != NULL && modes->wanted != PROTECTION_FULL_PAGES;
+	bool		images = fullPageWrites;
 
-	return (overridden ? images_are_wanted() : fullPageWrites) ? "on" : "off";
-}
-
-static bool
-protects_pages(void)
-{
-	return staging_state() != STAGING_OFF;
-}
-
-static StandbyProtection
-own_protection(void)
-{
-	return protects_pages() ? STANDBY_PROTECTED : STANDBY_UNPROTECTED;
-}
-
-/* Whether standbys of this server need double writes, and nobody has waived it. */
-static bool
-standbys_need_protection(void)
-{
-	return !modes->wal_has_images && (modes->writes_wal ? protects_pages() : modes->wanted != PROTECTION_OFF);
-}
-
-static void
-standby_reported(StandbyProtection protection)
-{
-	static bool warned = false;
-	bool		at_risk = protection == STANDBY_UNPROTECTED && standbys_need_protection();
-
-	if (at_risk && !warned)
-		ereport(WARNING,
-				errmsg("standby \"%s\" follows WAL without full-page images, and does not use double writes", application_name),
-				errdetail("A power cut there can leave torn pages that nothing repairs."),
-				errhint(HINT_STANDBY));
-	warned = at_risk;
-}
-
-static int
-count_unprotected_standbys(void)
-{
-	int			count = 0;
-
-	for (int i = 0; i < max_wal_senders; i++)
-		count += headway_standby_protection(i) == STANDBY_UNPROTECTED;
-	return count;
-}
-
-static bool
-report_status(StringInfo detail)
-{
-	if (staging_state() == STAGING_OFF)
-	{
-		if (modes->wanted == PROTECTION_DOUBLE_WRITES && modes->start_failed)
-			appendStringInfoString(detail, "The double-write log could not be set up; the server log says why. Correct that, and reload.");
-		else if (torn_page_protection == PROTECTION_DOUBLE_WRITES)
-			appendStringInfoString(detail, "Double writes start as soon as their log has been made.");
-		else if (standby_is_unprotected())
-			appendStringInfoString(detail, "This standby replays WAL without full-page images, so nothing protects its pages. " HINT_STANDBY);
-		else if (!images_are_wanted() && modes->writes_wal)
-			appendStringInfoString(detail, "Nothing protects pages from tearing.");
-		else if (modes->writes_wal && !images_cover_replay())
-			appendStringInfoString(detail, "Full-page images protect pages from the next completed checkpoint on. Run CHECKPOINT.");
-		return false;
-	}
-
-	if (modes->exposure != NOT_EXPOSED)
-	{
-		appendStringInfoString(detail, "Protection starts when the next checkpoint completes. Run CHECKPOINT, on the primary first.");
-		return false;
-	}
-	if (modes->wanted != PROTECTION_DOUBLE_WRITES)
-		appendStringInfoString(detail, "Double writes go on until a checkpoint completes that began with full-page images on.");
-	else if (standbys_need_protection() && count_unprotected_standbys() > 0)
-		appendStringInfo(detail, "Standbys that do not protect their pages: %d; headway.wal_senders lists them. " HINT_STANDBY,
-						 count_unprotected_standbys());
-	else if (helpers_missing())
-		appendStringInfoString(detail, "Backends do the work of a helper that is not running. If this lasts, raise \"max_worker_processes\".");
-	return true;
+	if (modes != NULL && modes->wanted != PROTECTION_FULL_PAGES)
+		images = modes->recovery_is_over ? wal_has_images() : images_are_wanted();
+	return images ? "on" : "off";
 }
 
 void
@@ -438,8 +551,5 @@ modes_init(void)
 
 	setting->show_hook = show_full_page_writes;
 	headway_register_stages(at_stage);
-	headway_own_protection = own_protection;
-	headway_standby_reported = standby_reported;
-	headway_reserve_shared_memory("pg_headway double-write mode", modes_size, modes_attach);
-	headway_register_status("double_writes", "pg_headway.torn_page_protection", report_status);
+	headway_reserve_memory("pg_headway double-write mode", (void *) &modes, sizeof(Modes), NULL);
 }

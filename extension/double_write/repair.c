@@ -8,28 +8,29 @@
 
 #include "headway.h"
 
-#include "access/timeline.h"
 #include "access/xlog.h"
-#include "access/xlogrecovery.h"
 #include "double_write.h"
 #include "storage/fd.h"
 #include "utils/timestamp.h"
-#include "wal_scan.h"
 
-/* Nothing has been overwritten when this is called. */
+/* Release 0.1.0 left this where the log's file now tells that double writes were on. */
+static const StateKind old_resume_kind = {"double_writes.resume", 0x48574452, 1, sizeof(XLogRecPtr)};
+
+/* Stops the start over one of the two files.  No page has been overwritten yet. */
 pg_noreturn static void
 refuse_to_start(const StateKind *kind, const char *complaint)
 {
 	char		path[MAXPGPATH];
 	char		marker_path[MAXPGPATH];
+	char		guard_path[MAXPGPATH];
 
 	ereport(FATAL,
 			errcode(ERRCODE_DATA_CORRUPTED),
 			errmsg("cannot repair torn pages: file \"%s\" %s", state_file_path(kind, path), complaint),
 			errdetail("The server did not shut down cleanly while double writes were on. No page has been changed."),
 			errhint("Put back the file that belongs to this data directory, start the release of pg_headway that wrote it, or restore a backup. "
-					"To start without repair, remove \"%s\", then check for torn pages with pg_amcheck and pg_checksums.",
-					state_file_path(&log_marker_kind, marker_path)));
+					"To start without repair, remove \"%s\" and \"%s\", then check for torn pages with pg_amcheck and pg_checksums.",
+					state_file_path(&log_marker_kind, marker_path), state_guard_path(&log_marker_kind, guard_path)));
 }
 
 static void
@@ -40,15 +41,7 @@ discard_log(int elevel, const char *reason)
 			errdetail_internal("%s", reason),
 			elevel == WARNING ?
 			errhint("If this data directory crashed and was then started without pg_headway, check it with pg_amcheck and pg_checksums.") : 0);
-	state_file_remove(&log_marker_kind, FATAL);
-}
-
-/* A page is staged only after its WAL is durable, so a true log passes this. */
-static bool
-wal_reaches(const ControlFileData *control, XLogRecPtr lsn)
-{
-	return lsn <= Max(control->checkPoint, control->minRecoveryPoint) ||
-		lsn <= wal_scan(control->checkPoint, readTimeLineHistory(recoveryTargetTLI), NULL, NULL);
+	state_file_retire(&log_marker_kind, FATAL);
 }
 
 static void
@@ -64,17 +57,19 @@ check_label(const LogMarker *marker)
 }
 
 static void
-check_scan(const ControlFileData *control, const LogScan *scan)
+check_scan(const LogScan *scan, XLogRecPtr wal_end)
 {
 	if (scan->verdict == LOG_HAS_GAP)
 		refuse_to_start(&log_file_kind, psprintf("is damaged at position " UINT64_FORMAT ", or is from a later time", scan->end));
 	if (scan->verdict == LOG_UNDECODABLE)
 		refuse_to_start(&log_file_kind, "has pages that this server cannot unpack; it may need one built with lz4");
-	if (!wal_reaches(control, scan->newest_lsn))
+
+	/* A page is staged only after its WAL is durable, so a true log passes this. */
+	if (scan->newest_lsn > wal_end)
 		refuse_to_start(&log_file_kind, "is from a later time than the WAL beside it");
 }
 
-/* Oldest first, so the newest copy stays.  An interrupted run can be repeated. */
+/* Writes the log's pages home, oldest first, so that the newest copy stays.  This can be repeated. */
 static uint64
 restore_pages(const LogRing *ring, uint64 position, uint64 end, BatchHeader *batch)
 {
@@ -97,8 +92,9 @@ restore_pages(const LogRing *ring, uint64 position, uint64 end, BatchHeader *bat
 	return restored;
 }
 
+/* Checks the whole log, then restores its pages and syncs them. */
 static void
-restore_from_log(const ControlFileData *control, const LogMarker *marker)
+restore_from_log(const LogMarker *marker, XLogRecPtr wal_end)
 {
 	TimestampTz start = GetCurrentTimestamp();
 	BatchHeader *batch = palloc(BATCH_MAX_SIZE(MAX_BATCH_PAGES));
@@ -109,7 +105,7 @@ restore_from_log(const ControlFileData *control, const LogMarker *marker)
 	check_label(marker);
 	log_file_open(&ring, marker, O_RDONLY, FATAL);
 	scan = log_ring_scan(&ring, marker->tail, batch);
-	check_scan(control, &scan);
+	check_scan(&scan, wal_end);
 
 	/* A process may have died between a batch's write and its sync. */
 	if (pg_fdatasync(ring.fd) != 0)
@@ -126,23 +122,27 @@ restore_from_log(const ControlFileData *control, const LogMarker *marker)
 				   TimestampDifferenceMilliseconds(start, GetCurrentTimestamp())));
 }
 
-static bool
-repair_if_marked(const ControlFileData *control)
+/*
+ * Restores pages if the marker says that the log was in use, or refuses to
+ * start if that cannot be done.  The WAL in pg_wal reaches wal_end.
+ */
+void
+repair_pages(const ControlFileData *control, XLogRecPtr wal_end)
 {
 	XLogRecPtr	redo = control->checkPointCopy.redo;
 	LogMarker	marker;
 	StateVerdict verdict = state_file_read(&log_marker_kind, &marker);
 
-	if (verdict == STATE_MISSING)
-		return false;
+	state_file_remove(&old_resume_kind, LOG);
+
+	/* The guard lies on the data volume, and so outlasts the loss of pg_wal. */
+	if (verdict == STATE_MISSING && !state_file_is_guarded(&log_marker_kind))
+		return;
 
 	if (access(BACKUP_LABEL_FILE, F_OK) == 0)
 		discard_log(LOG, "This data directory is a backup, whose WAL has page images.");
 	else if (verdict == STATE_VALID && (redo == marker.redo || redo == marker.previous_redo))
-	{
-		restore_from_log(control, &marker);
-		return true;
-	}
+		restore_from_log(&marker, Max(wal_end, Max(control->checkPoint, control->minRecoveryPoint)));
 	else if (verdict == STATE_VALID && redo > marker.redo)
 		discard_log(WARNING, "It is older than the last checkpoint.");
 	else if (control->state == DB_SHUTDOWNED)
@@ -150,18 +150,4 @@ repair_if_marked(const ControlFileData *control)
 	else
 		refuse_to_start(&log_marker_kind,
 						verdict == STATE_VALID ? "is from a later time than pg_control" : state_verdict_text(verdict));
-	return false;
-}
-
-bool
-repair_pages(const ControlFileData *control)
-{
-	XLogRecPtr	stopped_at;
-	bool		crashed_with_log = repair_if_marked(control);
-	StateVerdict resume = state_file_read(&resume_marker_kind, &stopped_at);
-
-	/* In doubt, go on with double writes: that is never harmful. */
-	if (resume == STATE_VALID && stopped_at != control->checkPointCopy.redo)
-		resume = STATE_MISSING;
-	return crashed_with_log || (resume != STATE_MISSING && resume != STATE_FOREIGN);
 }

@@ -29,31 +29,30 @@ typedef struct Stages
 	slock_t		mutex;
 	Progress	progress;
 	bool		live;			/* the marker exists; under the trim lock */
+	int			log_pages;		/* the capacity of the log that is open */
 	uint64		sorted[FLEXIBLE_ARRAY_MEMBER];	/* for the home lock's holder */
 } Stages;
 
 static Stages *stages;
 static BatchHeader *batch;		/* for the log lock's holder */
 
+/* The size of the memory for a batch. */
+static int
+max_batch_pages(void)
+{
+	return Min(MAX_BATCH_PAGES, double_write_buffers / 2);
+}
+
+/* How many pages a batch may have, so that the log holds several. */
 int
 stages_batch_pages(void)
 {
-	int			log_pages = Min(double_write_log_size, 1024) * (1024 * 1024 / BLCKSZ);
-
-	return Min(MAX_BATCH_PAGES, Min(double_write_buffers / 2, log_pages / 4));
-}
-
-static Size
-stages_size(void)
-{
-	return offsetof(Stages, sorted) + mul_size(double_write_buffers, sizeof(uint64)) +
-		BATCH_MAX_SIZE(stages_batch_pages());
+	return Min(max_batch_pages(), stages->log_pages / 4);
 }
 
 static void
-stages_attach(void *memory)
+initialize_stages(void)
 {
-	stages = memory;
 	batch = (BatchHeader *) &stages->sorted[double_write_buffers];
 	SpinLockInit(&stages->mutex);
 }
@@ -61,7 +60,10 @@ stages_attach(void *memory)
 void
 stages_init(void)
 {
-	headway_reserve_shared_memory("pg_headway double-write log", stages_size, stages_attach);
+	Size		size = offsetof(Stages, sorted) + mul_size(double_write_buffers, sizeof(uint64)) +
+		BATCH_MAX_SIZE(max_batch_pages());
+
+	headway_reserve_memory("pg_headway double-write log", (void *) &stages, size, initialize_stages);
 }
 
 static Progress
@@ -75,6 +77,7 @@ read_progress(void)
 	return progress;
 }
 
+/* The number of the first staged page that is not in the log. */
 uint64
 stages_logged(void)
 {
@@ -87,6 +90,13 @@ stages_log_bytes_used(void)
 	Progress	progress = read_progress();
 
 	return progress.head - progress.marker.tail;
+}
+
+/* Whether it is time to trim the log. */
+bool
+stages_log_is_half_full(void)
+{
+	return stages_log_bytes_used() >= (uint64) stages->log_pages * BLCKSZ / 2;
 }
 
 static bool
@@ -174,25 +184,22 @@ run_home_stage(int elevel)
 	if (!home_write_staged(sorted, newest, elevel))
 		return false;
 
-	/*
-	 * First, so that a trim after a drain covers all that the drain saw
-	 * leave.
-	 */
+	/* Record this first, so that a trim covers every page that a drain saw leave. */
 	SpinLockAcquire(&stages->mutex);
 	stages->progress.home = progress.head;
 	SpinLockRelease(&stages->mutex);
 	staging_release(progress.logged);
 
-	if (progress.head - progress.marker.tail >= progress.marker.log.capacity / 2)
+	if (stages_log_is_half_full())
 		helper_wake(HELPER_TRIMMER);
 	return true;
 }
 
-/* The caller holds the trim lock. */
+/* After a failure either marker may be on disk, and both hold.  The caller has the trim lock. */
 static bool
 store_marker(const LogMarker *marker, int elevel)
 {
-	if (!log_marker_store(marker, elevel))
+	if (!state_file_write(&log_marker_kind, marker, elevel))
 		return false;
 	SpinLockAcquire(&stages->mutex);
 	stages->progress.marker = *marker;
@@ -215,7 +222,7 @@ sync_home(LogMarker *marker, int elevel)
 	return true;
 }
 
-/* The caller holds the trim lock. */
+/* Frees the log space of all that is home.  The caller holds the trim lock. */
 static bool
 run_trim_stage(int elevel)
 {
@@ -241,6 +248,7 @@ run_or_await(LWLock *lock, bool (*stage) (int elevel), int elevel)
 	return !LWLockAcquireOrWait(lock, LW_EXCLUSIVE) || run_and_release(lock, stage, elevel);
 }
 
+/* Runs, or waits for, the stage that the oldest staged page needs next. */
 static bool
 take_step(int elevel)
 {
@@ -303,22 +311,28 @@ stages_checkpoint(XLogRecPtr redo, XLogRecPtr previous_redo)
 	LWLockRelease(double_write_locks.trim);
 }
 
-/* Begins an epoch.  Staging is off, and no older epoch is needed. */
+/*
+ * Begins an epoch.  Nothing is staged, and no older epoch is needed.  With
+ * any_size, make do with a smaller log, and without the guard against stock.
+ */
 bool
-stages_open_log(XLogRecPtr redo, XLogRecPtr previous_redo, int elevel)
+stages_open_log(XLogRecPtr redo, XLogRecPtr previous_redo, bool any_size, int elevel)
 {
 	LogMarker	marker = {.redo = redo,.previous_redo = previous_redo};
 
+	Assert(staging_begin() == staging_end());
 	if (!pg_strong_random(&marker.epoch, sizeof(marker.epoch)))
 	{
 		ereport(elevel, errmsg("could not generate a random epoch for the double-write log"));
 		return false;
 	}
-	if (!log_file_prepare(&marker.log, elevel))
+	if (!log_file_prepare(&marker.log, any_size, elevel))
 		return false;
 
 	LWLockAcquire(double_write_locks.trim, LW_EXCLUSIVE);
-	stages->live = log_marker_store(&marker, elevel);
+	stages->live = state_file_write(&log_marker_kind, &marker, elevel) &&
+		(state_file_is_guarded(&log_marker_kind) || any_size);
+	stages->log_pages = (int) (marker.log.capacity / BLCKSZ);
 	SpinLockAcquire(&stages->mutex);
 	memset(&stages->progress, 0, sizeof(Progress));
 	stages->progress.logged = staging_end();
@@ -328,20 +342,21 @@ stages_open_log(XLogRecPtr redo, XLogRecPtr previous_redo, int elevel)
 
 	/* A marker that no checkpoint updates would soon be stale. */
 	if (!stages->live)
-		state_file_remove(&log_marker_kind, PANIC);
+		state_file_retire(&log_marker_kind, PANIC);
 	return stages->live;
 }
 
-/* Retires the log.  Staging is closing. */
+/* Empties the log, and retires its marker.  Staging takes no pages. */
 bool
 stages_close_log(int elevel)
 {
+	Assert(current_mode() == MODE_CLOSING);
 	if (!stages_empty_log(elevel))
 		return false;
 
-	/* After a failure here, nobody could say whether the log is live. */
+	/* After a failure here, nobody could say whether the marker is there. */
 	LWLockAcquire(double_write_locks.trim, LW_EXCLUSIVE);
-	state_file_remove(&log_marker_kind, PANIC);
+	state_file_retire(&log_marker_kind, PANIC);
 	stages->live = false;
 	LWLockRelease(double_write_locks.trim);
 	return true;

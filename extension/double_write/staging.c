@@ -18,7 +18,6 @@
 
 typedef struct Staging
 {
-	pg_atomic_uint32 state;
 	pg_atomic_uint64 begin;		/* the oldest page's number */
 	pg_atomic_uint64 end;		/* the next page's */
 	pg_atomic_uint64 buckets[FLEXIBLE_ARRAY_MEMBER];	/* one past the newest */
@@ -34,51 +33,23 @@ bucket_count(void)
 	return (uint32) double_write_buffers * BUCKETS_PER_PAGE;
 }
 
-static Size
-staging_size(void)
-{
-	return offsetof(Staging, buckets) + bucket_count() * sizeof(pg_atomic_uint64) +
-		mul_size(double_write_buffers, sizeof(StagedPage) + BLCKSZ) + PG_IO_ALIGN_SIZE;
-}
-
 static void
-staging_attach(void *memory)
+find_parts(void)
 {
-	staging = memory;
 	pages = (StagedPage *) &staging->buckets[bucket_count()];
 	page_data = (char *) TYPEALIGN(PG_IO_ALIGN_SIZE, &pages[double_write_buffers]);
-
-	pg_atomic_init_u32(&staging->state, STAGING_OFF);
-	pg_atomic_init_u64(&staging->begin, 0);
-	pg_atomic_init_u64(&staging->end, 0);
-	for (uint32 i = 0; i < bucket_count(); i++)
-		pg_atomic_init_u64(&staging->buckets[i], 0);
 }
 
 void
 staging_init(void)
 {
-	headway_reserve_shared_memory("pg_headway staging", staging_size, staging_attach);
+	Size		size = offsetof(Staging, buckets) + bucket_count() * sizeof(pg_atomic_uint64) +
+		mul_size(double_write_buffers, sizeof(StagedPage) + BLCKSZ) + PG_IO_ALIGN_SIZE;
+
+	headway_reserve_memory("pg_headway staging", (void *) &staging, size, find_parts);
 }
 
-StagingState
-staging_state(void)
-{
-	return pg_atomic_read_u32(&staging->state);
-}
-
-/* On return, no page is being added or written under the old state. */
-void
-staging_set_state(StagingState state)
-{
-	LWLockAcquire(double_write_locks.tearing, LW_EXCLUSIVE);
-	LWLockAcquire(double_write_locks.staging, LW_EXCLUSIVE);
-	pg_atomic_write_u32(&staging->state, state);
-	LWLockRelease(double_write_locks.staging);
-	LWLockRelease(double_write_locks.tearing);
-}
-
-/* The barriers let the caller rely on the pages that the numbers stand for. */
+/* The oldest page's number.  The barrier lets the caller rely on that page. */
 uint64
 staging_begin(void)
 {
@@ -88,6 +59,7 @@ staging_begin(void)
 	return begin;
 }
 
+/* The next page's number. */
 uint64
 staging_end(void)
 {
@@ -124,20 +96,21 @@ bucket_of(const BufferTag *tag)
 	return &staging->buckets[murmurhash32(murmurhash32(file) + tag->blockNum) % bucket_count()];
 }
 
-/* Returns false if staging is full or not on. */
+/* Adds a copy of the page.  Returns false if staging is full, or takes no pages now. */
 bool
-staging_add(const BufferTag *tag, const char *page, uint64 *number)
+staging_add(const BufferTag *tag, const char *page, bool write_back, uint64 *number)
 {
 	pg_atomic_uint64 *bucket = bucket_of(tag);
 	bool		added;
 
 	LWLockAcquire(double_write_locks.staging, LW_EXCLUSIVE);
 	*number = staging_end();
-	added = staging_state() == STAGING_ON && *number - staging_begin() < double_write_buffers;
+	added = log_is_in_use() && current_mode() != MODE_CLOSING && *number - staging_begin() < double_write_buffers;
 	if (added)
 	{
 		memset(staged_page(*number), 0, sizeof(StagedPage));
 		staged_page(*number)->tag = *tag;
+		staged_page(*number)->write_back = write_back;
 		staged_page(*number)->older = pg_atomic_read_u64(bucket);
 		memcpy(staged_data(*number), page, BLCKSZ);
 		pg_atomic_write_u64(bucket, *number + 1);
@@ -147,7 +120,10 @@ staging_add(const BufferTag *tag, const char *page, uint64 *number)
 	return added;
 }
 
-/* The caller's pin on the page's buffer keeps a newer version from arriving. */
+/*
+ * Returns whether the page is staged, and copies its newest version if page is
+ * given.  The caller keeps a newer one from arriving, as by a pin on its buffer.
+ */
 bool
 staging_read(const BufferTag *tag, char *page)
 {
@@ -175,6 +151,7 @@ staging_read(const BufferTag *tag, char *page)
 	return found;
 }
 
+/* Returns whether any staged page matches, and cancels those that do if asked to. */
 static bool
 find_pages(RelFileLocator locator, ForkNumber fork, BlockNumber from, bool cancel)
 {

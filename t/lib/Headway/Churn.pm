@@ -1,58 +1,99 @@
-# A load of DDL, COPY, VACUUM and truncation whose result can be checked.
+# A load of every kind of DDL on every kind of index, whose result can be checked.
+# The node needs allow_in_place_tablespaces and max_prepared_transactions.
 package Headway::Churn;
 
 use strict;
 use warnings FATAL => 'all';
 
+use File::Basename;
 use IPC::Run;
 use PostgreSQL::Test::Utils;
 
-# Each script leaves every table with rows 1..n of one generation, or none.
-my $fill = "SELECT i, :generation, repeat(md5(i::text), 8) FROM generate_series(1, :rows) i";
-my %scripts = (
-	refill => "BEGIN; TRUNCATE refilled; INSERT INTO refilled $fill; COMMIT;",
-	refill_twice => "BEGIN; TRUNCATE refilled; INSERT INTO refilled $fill;
-		SELECT pg_buffercache_evict_relation('refilled'); TRUNCATE refilled;
-		\\set rows :rows / 2\n\\set generation :generation + 1
-		INSERT INTO refilled $fill; COMMIT;",
-	copy => "BEGIN; LOCK shrunk IN EXCLUSIVE MODE; DELETE FROM shrunk;
-		COPY shrunk FROM 'COPY_FILE'; COMMIT;",
-	shrink => 'BEGIN; LOCK shrunk IN EXCLUSIVE MODE; DELETE FROM shrunk; COMMIT; VACUUM shrunk;',
-	recreate => "BEGIN; LOCK recreating; DROP TABLE recreated;
-		CREATE TABLE recreated (id, generation, filler) AS $fill;
-		CREATE UNIQUE INDEX ON recreated (id); COMMIT;",
-	vacuum => 'VACUUM (FREEZE) ledger_accounts;',
-	checkpoint => 'CHECKPOINT;');
+my $schema = slurp_file(dirname(__FILE__) . '/churn.sql');
 
-my @tables = qw(refilled shrunk recreated);
+# Each of the two clients has a table T of its own; churn.sql says what holds for it.
+my $fill = 'INSERT INTO T SELECT * FROM rows_of(:generation, :rows);';
+my $change = "UPDATE T SET generation = :generation; SELECT brin_summarize_new_values('T_brin');";
+my $rebuild = "DROP TABLE T; CALL build('T', :generation, :rows); $change";
+my $scratch = "CALL build('T_scratch', 0, :rows); SELECT pg_buffercache_evict_relation('T_scratch'); DELETE FROM T_scratch;";
+my %scripts = (
+	update => [ 6, $change ],
+	vacuum => [ 3, 'VACUUM (FREEZE) T;' ],
+	refill => [ 2, "BEGIN; TRUNCATE T; $fill COMMIT;" ],
+	refill_twice => [
+		2, "BEGIN; TRUNCATE T; $fill SELECT pg_buffercache_evict_relation('T'); TRUNCATE T;
+		\\set rows :rows / 2\n\\set generation :generation + 1\n$fill COMMIT;"
+	],
+	copy => [ 2, "BEGIN; DELETE FROM T; COPY T FROM 'COPY_FILE'; COMMIT;" ],
+	shrink => [ 4, "$change DELETE FROM T WHERE id > :rows / 4; VACUUM T;" ],
+	recreate => [ 2, "$change BEGIN; $rebuild COMMIT;" ],
+	reindex => [ 1, "$change REINDEX TABLE T;" ],
+	cluster => [ 1, "$change CLUSTER T USING T_pkey;" ],
+	move => [ 1, 'ALTER TABLE T SET TABLESPACE elsewhere; ' . $change . ' ALTER TABLE T SET TABLESPACE pg_default;' ],
+	roll_back => [ 2, "BEGIN; $scratch ROLLBACK;" ],
+	savepoint => [ 1, "BEGIN; SAVEPOINT s; $scratch ROLLBACK TO s; $change COMMIT;" ],
+	commit_prepared => [ 1, "BEGIN; $rebuild PREPARE TRANSACTION 'T'; COMMIT PREPARED 'T';" ],
+	roll_back_prepared => [ 1, "BEGIN; $scratch PREPARE TRANSACTION 'T'; ROLLBACK PREPARED 'T';" ],
+	unlogged => [ 1, 'TRUNCATE unlogged_:client_id; INSERT INTO unlogged_:client_id SELECT * FROM rows_of(0, :rows);' ],
+	checkpoint => [ 1, 'CHECKPOINT;' ]);
 
 sub new
 {
 	my ($class, $node) = @_;
 	my $directory = PostgreSQL::Test::Utils::tempdir();
-	append_to_file("$directory/rows", $node->query(
-		"COPY (SELECT i, 0, repeat(md5(i::text), 8) FROM generate_series(1, 2000) i) TO STDOUT") . "\n");
+	$node->query($schema);
+	append_to_file("$directory/rows", $node->query('COPY (SELECT * FROM rows_of(0, 300)) TO STDOUT') . "\n");
 	for my $name (keys %scripts)
 	{
+		my $script = $scripts{$name}[1] =~ s{COPY_FILE}{$directory/rows}r;
+		$script =~ s/\bT(_brin|_pkey|_scratch|)\b/:table$1/g;
+		my $names = join ', ', map { "'churned_' || :client_id || '$_' AS \"table$_\"" } '', qw(_brin _pkey _scratch);
 		append_to_file("$directory/$name",
-			"\\set rows random(1, 2000)\n\\set generation random(1, 1000000)\n"
-			  . ($scripts{$name} =~ s{COPY_FILE}{$directory/rows}r) . "\n");
+			"\\set rows random(1, 300)\n\\set generation random(1, 1000000)\nSELECT $names \\gset\n" . ($script =~ s/; /;\n/gr) . "\n");
 	}
-	$node->query("CREATE TABLE $_ (id int PRIMARY KEY, generation int, filler text)") for @tables;
-	$node->query('CREATE TABLE recreating ()');
 	return bless { directory => $directory }, $class;
 }
 
+# Copies a database, changes both, moves the copy and perhaps drops it.
+sub _database_script
+{
+	my ($seed) = @_;
+	my $note = sub { "\\connect $_[0]\nINSERT INTO notes VALUES ('$_[0] $seed'); INSERT INTO far_notes VALUES ('$_[0] $seed');\n" };
+	my $copy = "copy_$seed";
+	return
+		"CREATE DATABASE $copy TEMPLATE origin STRATEGY " . (rand() < 0.7 ? 'file_copy' : 'wal_log') . ";\n"
+	  . $note->($copy)
+	  . $note->('origin')
+	  . (rand() < 0.4 ? "\\connect $copy\nALTER TABLE far_notes SET TABLESPACE pg_default;\n\\connect postgres\nALTER DATABASE $copy SET TABLESPACE elsewhere;\n" : '')
+	  . $note->($copy)
+	  . (rand() < 0.5 ? "\\connect postgres\nDROP DATABASE $copy;\n" : '');
+}
+
+# With "databases", a third client works on whole databases.
 sub start
 {
-	my ($self, $node, $seed) = @_;
+	my ($self, $node, $seed, %options) = @_;
+	my @files = map { "--file=$self->{directory}/$_\@$scripts{$_}[0]" } sort keys %scripts;
+	$self->{output} = $self->{database_output} = '';
 	$self->{clients} = IPC::Run::start(
-		[
-			qw(pgbench --no-vacuum --client=2 --time=600), "--random-seed=$seed",
-			(map { "--file=$self->{directory}/$_" . ($_ eq 'checkpoint' ? '@1' : '@3') } sort keys %scripts),
-			$node->connstr('postgres')
-		],
+		[ qw(pgbench --no-vacuum --client=2 --time=600), "--random-seed=$seed", @files, $node->connstr('postgres') ],
 		'>&' => \$self->{output});
+	return unless $options{databases};
+
+	my $script = "$self->{directory}/databases_$seed";
+	append_to_file($script, _database_script($seed));
+	$self->{database_client} = IPC::Run::start(
+		[ qw(psql -Xq -v ON_ERROR_STOP=1 -f), $script, $node->connstr('postgres') ],
+		'>&' => \$self->{database_output});
+	return;
+}
+
+# Returns when the work on databases is done, or has lost its server.
+sub finish_databases
+{
+	my ($self) = @_;
+	my $client = delete $self->{database_client};
+	$client->finish if $client;
 	return;
 }
 
@@ -63,20 +104,49 @@ sub stop
 	my $clients = delete $self->{clients};
 	$clients->signal('TERM');
 	$clients->finish;
-	return join "\n", $self->{output} =~ /^.*ERROR:.*$/mg;
+	$self->finish_databases;
+	return join "\n", "$self->{output}$self->{database_output}" =~ /^.*ERROR:.*$/mg;
 }
 
+# On a primary, ends what the clients left half done.
+sub settle
+{
+	my ($self, $node) = @_;
+	$node->query(
+		q{SELECT FROM pg_stat_activity, pg_terminate_backend(pid, 180000) WHERE application_name = 'pgbench';
+		SELECT format('ROLLBACK PREPARED %L', gid) FROM pg_prepared_xacts \gexec
+		SELECT format('DROP DATABASE %I', datname) FROM pg_database WHERE datconnlimit = -2 \gexec});
+	return;
+}
+
+sub drop_copies
+{
+	my ($self, $node) = @_;
+	$node->query(q{SELECT format('DROP DATABASE %I', datname) FROM pg_database WHERE datname LIKE 'copy%' \gexec});
+	return;
+}
+
+# Checks every table and index, and reads every page of them and of the catalogs that they change.
 sub problems
 {
 	my ($self, $node) = @_;
 	my ($failed, $wrong, $errors) = $node->psql(
-		'postgres',
-		join ' UNION ALL ',
-		map {
-			"SELECT '$_ is wrong' FROM $_ HAVING count(*) <> coalesce(max(id), 0)
-				OR count(DISTINCT generation) > 1 OR bool_or(filler <> repeat(md5(id::text), 8))"
-		} @tables);
+		'postgres', q{
+		SELECT problems_of('churned_0') UNION ALL SELECT problems_of('churned_1');
+		SELECT WHERE 0 > (SELECT sum(pg_prewarm(oid)) FROM pg_class WHERE relname ~ '^(churned_|ledger_)');
+		SELECT WHERE 0 > (SELECT count(bt_index_check(indexrelid, true)) FROM pg_index
+			WHERE indisprimary AND indrelid::regclass::text ~ '^(churned_|ledger_acc|pg_class$|pg_index$)');
+		SELECT msg FROM pg_class, verify_heapam(oid) WHERE relname IN ('churned_0', 'churned_1', 'pg_class');});
 	return $failed ? $errors : $wrong;
+}
+
+# All that the load has stored, to compare between nodes.
+sub contents
+{
+	my ($self, $node) = @_;
+	my @databases = split /\n/, $node->query("SELECT datname FROM pg_database WHERE datname ~ '^(origin|copy)' ORDER BY 1");
+	return $node->contents(qw(churned_0 churned_1 ledger_accounts)) . "\n"
+	  . $node->query(join '', map { "\\connect $_\nSELECT '$_', array(TABLE notes ORDER BY 1), array(TABLE far_notes ORDER BY 1);\n" } @databases);
 }
 
 1;

@@ -40,6 +40,23 @@ sub double_writes
 	return $self->counter('double_writes', $column);
 }
 
+# Whether double writes are active, and the detail.
+sub status
+{
+	my ($self) = @_;
+	return $self->query("SELECT active, detail FROM headway.status WHERE feature = 'double_writes'");
+}
+
+# Makes this standby complete a restartpoint, at a new checkpoint unless told otherwise.
+sub restartpoint_after
+{
+	my ($self, $primary, %options) = @_;
+	$primary->query('CHECKPOINT') if $options{checkpoint} // 1;
+	$primary->wait_for_catchup($self);
+	$self->query('CHECKPOINT');
+	return;
+}
+
 # Sends every dirty page through the log to its file, where it is not synced.
 sub write_out
 {
@@ -68,6 +85,12 @@ sub marker
 {
 	my ($self) = @_;
 	return $self->state_file('double_writes.required');
+}
+
+sub guard
+{
+	my ($self) = @_;
+	return $self->data_dir . '/pg_replslot/pg_headway.double_writes.required';
 }
 
 sub log_file

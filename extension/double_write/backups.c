@@ -1,0 +1,225 @@
+/*
+ * backups.c
+ *		Asks for page images during a backup from a standby.
+ *
+ * A backup reads pages while they are written, and only images mend those.  A
+ * primary forces them for its own backups.  A standby reports its backups
+ * upstream, and starts one when a restartpoint has images.  Core's own checks
+ * still fail a backup during which the images stop.
+ */
+#include "postgres.h"
+
+#include "headway.h"
+
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "access/xlogrecovery.h"
+#include "double_write.h"
+#include "miscadmin.h"
+#include "postmaster/bgwriter.h"
+#include "replication/walreceiver.h"
+#include "storage/ipc.h"
+#include "storage/latch.h"
+#include "storage/proc.h"
+#include "utils/snapmgr.h"
+#include "utils/timestamp.h"
+
+#define POLL_MS			20
+
+/* The time for a request to reach the primary, and for its WAL to come back. */
+#define ROUND_TRIP_MS	1000
+
+/* How long past its usual retry a walreceiver may take to connect. */
+#define RECONNECT_MS	5000
+
+/* A time, and the WAL that had been received when it came. */
+typedef struct Milestone
+{
+	TimestampTz time;
+	XLogRecPtr	received;
+} Milestone;
+
+static pg_atomic_uint32 *running_backups;
+static bool counted = false;
+
+bool
+backup_is_running(void)
+{
+	return pg_atomic_read_u32(running_backups) > 0;
+}
+
+/* Withdraws this session's request for images, if it has one. */
+static void
+withdraw_request(int code, Datum argument)
+{
+	if (!counted)
+		return;
+	counted = false;
+	pg_atomic_fetch_sub_u32(running_backups, 1);
+	WalRcvForceReply();
+}
+
+/* The request ends only after pg_backup_stop() has checked the WAL for images. */
+static void
+at_transaction_end(XactEvent event, void *argument)
+{
+	if ((event == XACT_EVENT_COMMIT || event == XACT_EVENT_ABORT) && get_backup_status() == SESSION_BACKUP_NONE)
+		withdraw_request(0, 0);
+}
+
+static void
+request_images(void)
+{
+	static bool have_callbacks = false;
+
+	/* Core removes its own before_shmem_exit callback only from the top. */
+	if (!have_callbacks)
+	{
+		on_shmem_exit(withdraw_request, 0);
+		RegisterXactCallback(at_transaction_end, NULL);
+		have_callbacks = true;
+	}
+	if (!counted)
+		pg_atomic_fetch_add_u32(running_backups, 1);
+	counted = true;
+	WalRcvForceReply();
+}
+
+/* Notes the received WAL when the time has come, and returns whether that is replayed. */
+static bool
+reach(Milestone *milestone, TimestampTz now)
+{
+	if (now < milestone->time)
+		return false;
+	if (milestone->received == InvalidXLogRecPtr)
+		milestone->received = GetWalRcvFlushRecPtr(NULL, NULL);
+	return GetXLogReplayRecPtr(NULL) >= milestone->received;
+}
+
+pg_noreturn static void
+give_up(const char *detail, const char *hint)
+{
+	ereport(ERROR,
+			errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+			errmsg("a backup from a standby needs full-page images from the primary, and WAL was generated with \"full_page_writes=off\""),
+			errdetail_internal("%s", detail),
+			errhint("%s", hint));
+}
+
+/* Returns once the last restartpoint has images that will last for the backup. */
+static void
+await_images(void)
+{
+	TimestampTz now = GetCurrentTimestamp();
+	TimestampTz last_streaming = now;
+	Milestone	heard = {.time = TimestampTzPlusMilliseconds(now, ROUND_TRIP_MS)};
+	Milestone	overdue = {.time = TimestampTzPlusMilliseconds(now, wal_receiver_timeout)};
+
+	for (; RecoveryInProgress(); now = GetCurrentTimestamp())
+	{
+		bool		streaming = WalRcv->walRcvState == WALRCV_STREAMING && WalRcv->ready_to_display;
+		bool		paused = GetRecoveryPauseState() != RECOVERY_NOT_PAUSED;
+
+		/* Images that were on for another's sake may have stopped before our request came. */
+		bool		is_heard = reach(&heard, now);
+		bool		is_overdue = wal_receiver_timeout > 0 && reach(&overdue, now);
+
+		if (streaming)
+			last_streaming = now;
+
+		if (images_cover_replay())
+		{
+			if (is_heard || paused || !streaming)
+				return;
+		}
+		else if (images_cover_replay_from(replayed_checkpoint_redo()))
+			RequestCheckpoint(CHECKPOINT_FORCE | CHECKPOINT_IMMEDIATE | CHECKPOINT_WAIT);
+		else if (paused)
+			give_up("Replay is paused, so it cannot come to WAL that has images.",
+					"Start the backup first, and pause replay then.");
+		else if (TimestampDifferenceExceeds(last_streaming, now, wal_retrieve_retry_interval + RECONNECT_MS))
+			give_up("The primary is unreachable: this standby is not streaming, so it cannot ask for images.",
+					"Try again when the standby is streaming, or take the backup from the primary.");
+		else if (is_overdue && !wal_has_images())
+			give_up("The primary has not turned images on within \"wal_receiver_timeout\".",
+					"The primary may be unreachable from the standby that feeds this one, or have \"full_page_writes\" turned off.");
+
+		WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, POLL_MS, double_write_waits.backup_images);
+		ResetLatch(MyLatch);
+		CHECK_FOR_INTERRUPTS();
+	}
+}
+
+/* Whether this transaction has read a table, or its statement is going to. */
+static bool
+uses_snapshot(void)
+{
+	const LockData *locks = GetLockStatusData();
+
+	for (int i = 0; i < locks->nelements; i++)
+		if (locks->locks[i].pid == MyProcPid && locks->locks[i].locktag.locktag_type == LOCKTAG_RELATION)
+			return true;
+	return IsolationUsesXactSnapshot();
+}
+
+/*
+ * Runs await_images() out of the way of replay.
+ *
+ * The statement that calls pg_backup_start() has a snapshot.  Replay would wait
+ * for that at its next cleanup of rows, while the statement waits for replay,
+ * until the statement is cancelled.  So a statement that reads no table hides
+ * its snapshot meanwhile, and its transaction too, in case replay has begun to
+ * wait for it.
+ */
+static void
+await_images_without_snapshot(void)
+{
+	TransactionId xmin = MyProc->xmin;
+	VirtualTransactionId transaction;
+
+	GET_VXID_FROM_PGPROC(transaction, *MyProc);
+	InvalidateCatalogSnapshot();
+	MyProc->xmin = InvalidTransactionId;
+	VirtualXactLockTableCleanup();
+	PG_TRY();
+	{
+		await_images();
+	}
+	PG_FINALLY();
+	{
+		VirtualXactLockTableInsert(transaction);
+		MyProc->xmin = xmin;
+	}
+	PG_END_TRY();
+}
+
+/* A backup is about to start on this standby. */
+void
+backup_starting(void)
+{
+	/* Even if WAL has images: the primary may turn to double writes meanwhile. */
+	request_images();
+	if (wal_always_had_images())
+		return;
+
+	PG_TRY();
+	{
+		if (IsTransactionState() && !uses_snapshot())
+			await_images_without_snapshot();
+		else
+			await_images();
+	}
+	PG_CATCH();
+	{
+		/* A walsender has no transaction whose end would do this. */
+		withdraw_request(0, 0);
+		PG_RE_THROW();
+	}
+	PG_END_TRY();
+}
+
+void
+backups_init(void)
+{
+	headway_reserve_memory("pg_headway standby backups", (void *) &running_backups, sizeof(*running_backups), NULL);
+}

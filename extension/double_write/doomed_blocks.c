@@ -1,0 +1,345 @@
+/*
+ * doomed_blocks.c
+ *		Keeps replay away from blocks that later WAL drops or truncates.
+ *
+ * If that drop has been carried out before, such a block may now be missing,
+ * outdated or torn, and only an image would mend it.  Its content no longer
+ * matters, so replay leaves it alone.  A scan before redo finds the drops, as
+ * far as replay is bound to get.
+ *
+ * All of this is private to the startup process.
+ */
+#include "postgres.h"
+
+#include <unistd.h>
+
+#include "headway.h"
+
+#include "access/heapam_xlog.h"
+#include "access/htup_details.h"
+#include "access/timeline.h"
+#include "access/visibilitymap.h"
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "access/xlog_internal.h"
+#include "access/xlogrecovery.h"
+#include "catalog/pg_database.h"
+#include "catalog/pg_tablespace_d.h"
+#include "catalog/storage_xlog.h"
+#include "commands/dbcommands_xlog.h"
+#include "commands/tablespace.h"
+#include "double_write.h"
+#include "miscadmin.h"
+#include "utils/hsearch.h"
+#include "utils/memutils.h"
+#include "utils/timestamp.h"
+#include "wal_scan.h"
+
+/*
+ * What a record destroys: a fork, a relation (no fork), a database's directory
+ * (no relation either), or a whole database (nor a tablespace).
+ */
+typedef struct Victim
+{
+	RelFileLocator locator;
+	ForkNumber	fork;
+} Victim;
+
+typedef struct Destruction
+{
+	XLogRecPtr	lsn;			/* the end of its record */
+	BlockNumber from;			/* the first block that goes */
+	struct Destruction *earlier;	/* always one that cuts deeper */
+} Destruction;
+
+typedef struct Doom
+{
+	Victim		victim;
+	Destruction *latest;
+} Doom;
+
+static MemoryContext doom_context = NULL;
+static HTAB *dooms = NULL;		/* NULL once replay has passed them all */
+static XLogRecPtr last_doom = InvalidXLogRecPtr;
+static List *created_tablespaces = NIL;
+
+/* Notes that the record destroys the victim's blocks from the given one on. */
+static void
+add_doom(XLogReaderState *record, RelFileLocator locator, ForkNumber fork, BlockNumber from)
+{
+	Victim		victim = {locator, fork};
+	Destruction *destruction = MemoryContextAlloc(doom_context, sizeof(Destruction));
+	bool		found;
+	Doom	   *doom = hash_search(dooms, &victim, HASH_ENTER, &found);
+
+	if (!found)
+		doom->latest = NULL;
+
+	/* This one destroys all that an earlier, shallower one did. */
+	while (doom->latest != NULL && doom->latest->from >= from)
+	{
+		Destruction *covered = doom->latest;
+
+		doom->latest = covered->earlier;
+		pfree(covered);
+	}
+	destruction->lsn = last_doom = record->EndRecPtr;
+	destruction->from = from;
+	destruction->earlier = doom->latest;
+	doom->latest = destruction;
+}
+
+static RelFileLocator
+database_locator(Oid tablespace, Oid database)
+{
+	RelFileLocator locator = {tablespace, database, InvalidRelFileNumber};
+
+	return locator;
+}
+
+/* Notes the relations that the end of a transaction drops. */
+static void
+add_dropped_relations(XLogReaderState *record)
+{
+	uint8		info = XLogRecGetInfo(record);
+	uint8		operation = info & XLOG_XACT_OPMASK;
+
+	if (operation == XLOG_XACT_COMMIT || operation == XLOG_XACT_COMMIT_PREPARED)
+	{
+		xl_xact_parsed_commit commit;
+
+		ParseCommitRecord(info, (xl_xact_commit *) XLogRecGetData(record), &commit);
+		for (int i = 0; i < commit.nrels; i++)
+			add_doom(record, commit.xlocators[i], InvalidForkNumber, 0);
+	}
+	else if (operation == XLOG_XACT_ABORT || operation == XLOG_XACT_ABORT_PREPARED)
+	{
+		xl_xact_parsed_abort rollback;
+
+		ParseAbortRecord(info, (xl_xact_abort *) XLogRecGetData(record), &rollback);
+		for (int i = 0; i < rollback.nrels; i++)
+			add_doom(record, rollback.xlocators[i], InvalidForkNumber, 0);
+	}
+}
+
+static void
+add_truncation(XLogReaderState *record)
+{
+	const xl_smgr_truncate *truncation = (xl_smgr_truncate *) XLogRecGetData(record);
+
+	if (truncation->flags & SMGR_TRUNCATE_HEAP)
+		add_doom(record, truncation->rlocator, MAIN_FORKNUM, truncation->blkno);
+	if (truncation->flags & SMGR_TRUNCATE_VM)
+		add_doom(record, truncation->rlocator, VISIBILITYMAP_FORKNUM, visibilitymap_truncation_length(truncation->blkno));
+}
+
+/*
+ * Returns the database that the record marks invalid, or InvalidOid.
+ *
+ * DROP DATABASE logs its drop only after the files are gone.  But before it
+ * discards a buffer it flushes this mark, after which nobody can connect.  The
+ * mark is an update in place of pg_database, the only shared catalog that has
+ * such updates.
+ */
+Oid
+database_invalidated_by(XLogReaderState *record)
+{
+	PGAlignedBlock page;
+	FormData_pg_database database;
+	const size_t needed = offsetof(FormData_pg_database, datconnlimit) + sizeof(database.datconnlimit);
+	const char *row;
+	Size		length;
+
+	if (XLogRecGetRmid(record) != RM_HEAP_ID || (XLogRecGetInfo(record) & XLOG_HEAP_OPMASK) != XLOG_HEAP_INPLACE ||
+		XLogRecGetBlock(record, 0)->rlocator.spcOid != GLOBALTABLESPACE_OID)
+		return InvalidOid;
+
+	/* A record that has an image of the page leaves the row out. */
+	row = XLogRecGetBlockData(record, 0, &length);
+	if (row == NULL && RestoreBlockImage(record, 0, page.data))
+	{
+		ItemId		item = PageGetItemId(page.data, ((xl_heap_inplace *) XLogRecGetData(record))->offnum);
+		HeapTupleHeader header = (HeapTupleHeader) PageGetItem(page.data, item);
+
+		row = (char *) header + header->t_hoff;
+		length = ItemIdGetLength(item) - header->t_hoff;
+	}
+	if (row == NULL || length < needed)
+		return InvalidOid;
+	memcpy(&database, row, needed);
+	return database.datconnlimit == DATCONNLIMIT_INVALID_DB ? database.oid : InvalidOid;
+}
+
+/* The scan's visitor.  context points to where replay is bound to get. */
+static bool
+note_record(XLogReaderState *record, void *context)
+{
+	RmgrId		manager = XLogRecGetRmid(record);
+	uint8		info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
+	Oid			invalidated = database_invalidated_by(record);
+
+	if (record->EndRecPtr > *(XLogRecPtr *) context)
+		return false;
+
+	if (manager == RM_XACT_ID)
+		add_dropped_relations(record);
+	else if (manager == RM_SMGR_ID && info == XLOG_SMGR_TRUNCATE)
+		add_truncation(record);
+	else if (manager == RM_DBASE_ID && info == XLOG_DBASE_DROP)
+	{
+		const xl_dbase_drop_rec *drop = (xl_dbase_drop_rec *) XLogRecGetData(record);
+
+		for (int i = 0; i < drop->ntablespaces; i++)
+			add_doom(record, database_locator(drop->tablespace_ids[i], drop->db_id), InvalidForkNumber, 0);
+	}
+	else if (OidIsValid(invalidated))
+		add_doom(record, database_locator(InvalidOid, invalidated), InvalidForkNumber, 0);
+	else if (manager == RM_TBLSPC_ID && info == XLOG_TBLSPC_CREATE)
+		created_tablespaces = lappend_oid(created_tablespaces, ((xl_tblspc_create_rec *) XLogRecGetData(record))->ts_id);
+	return true;
+}
+
+/* Scans the WAL that recovery must replay, and returns the end of what is there. */
+XLogRecPtr
+doomed_blocks_find(const ControlFileData *control)
+{
+	TimestampTz start = GetCurrentTimestamp();
+	XLogRecPtr	redo = control->checkPointCopy.redo;
+	XLogRecPtr	bound = InArchiveRecovery ? control->minRecoveryPoint : PG_UINT64_MAX;
+	HASHCTL		options = {.keysize = sizeof(Victim),.entrysize = sizeof(Doom)};
+	XLogRecPtr	end;
+
+	options.hcxt = doom_context = AllocSetContextCreate(TopMemoryContext, "doomed blocks", ALLOCSET_DEFAULT_SIZES);
+	dooms = hash_create("doomed blocks", 256, &options, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
+	end = wal_scan(redo, readTimeLineHistory(recoveryTargetTLI), note_record, &bound);
+
+	ereport(LOG,
+			errmsg("found %ld dropped or truncated files in " UINT64_FORMAT " kB of WAL in %ld ms",
+				   hash_get_num_entries(dooms), (end - redo) / 1024,
+				   TimestampDifferenceMilliseconds(start, GetCurrentTimestamp())));
+	return end;
+}
+
+static bool
+is_destroyed(RelFileLocator locator, ForkNumber fork, BlockNumber block, XLogRecPtr after)
+{
+	Victim		victim = {locator, fork};
+	const Doom *doom = hash_search(dooms, &victim, HASH_FIND, NULL);
+
+	for (const Destruction *next = doom ? doom->latest : NULL; next != NULL && next->lsn > after; next = next->earlier)
+		if (next->from <= block)
+			return true;
+	return false;
+}
+
+/* Whether a record that ends after the given position destroys the block. */
+bool
+block_is_doomed(const BufferTag *tag, XLogRecPtr after)
+{
+	RelFileLocator locator = BufTagGetRelFileLocator(tag);
+
+	return dooms != NULL && after < last_doom &&
+		(is_destroyed(locator, BufTagGetForkNum(tag), tag->blockNum, after) ||
+		 is_destroyed(locator, InvalidForkNumber, 0, after) ||
+		 is_destroyed(database_locator(tag->spcOid, tag->dbOid), InvalidForkNumber, 0, after) ||
+		 is_destroyed(database_locator(InvalidOid, tag->dbOid), InvalidForkNumber, 0, after));
+}
+
+/* Whether a later record destroys this block of the record. */
+bool
+record_block_is_doomed(XLogReaderState *record, uint8 block_id)
+{
+	const DecodedBkpBlock *block = XLogRecGetBlock(record, block_id);
+	BufferTag	tag;
+
+	if (dooms == NULL)
+		return false;
+	InitBufferTag(&tag, &block->rlocator, block->forknum, block->blkno);
+	return block_is_doomed(&tag, record->EndRecPtr);
+}
+
+/*
+ * Returns whether replay should skip the record, because all of its blocks are
+ * doomed.  If only some are, its redo routine is told that it has none of those.
+ */
+bool
+doomed_blocks_skip(XLogReaderState *record)
+{
+	int			doomed = 0;
+	int			surviving = 0;
+
+	if (dooms != NULL && record->EndRecPtr >= last_doom)
+	{
+		MemoryContextDelete(doom_context);
+		dooms = NULL;
+	}
+	if (dooms == NULL)
+		return false;
+
+	for (int i = 0; i <= XLogRecMaxBlockId(record); i++)
+	{
+		if (!XLogRecHasBlockRef(record, i))
+			continue;
+		if (record_block_is_doomed(record, i))
+			doomed++;
+		else
+			surviving++;
+	}
+	if (doomed == 0)
+		return false;
+
+	/* wal_consistency_checking would find the page outdated. */
+	record->record->header.xl_info &= ~XLR_CHECK_CONSISTENCY;
+	if (surviving > 0)
+		return false;
+	double_write_count(RECORDS_SKIPPED, 1);
+	return true;
+}
+
+/* Whether the scan found the tablespace's creation, which replay will repeat. */
+bool
+tablespace_is_created_later(Oid tablespace)
+{
+	return list_member_oid(created_tablespaces, tablespace);
+}
+
+/*
+ * A primary keeps the minRecoveryPoint of its promotion until its first
+ * checkpoint ends.  If it crashes before, and starts as a standby, core takes
+ * it for consistent at that point, though its files are as new as the end of
+ * its WAL.  Move the point there, so that the scan sees every drop.
+ */
+static void
+correct_min_recovery_point(ControlFileData *control)
+{
+	bool		crashed_as_primary = control->state == DB_IN_PRODUCTION || control->state == DB_SHUTDOWNING ||
+		control->state == DB_IN_CRASH_RECOVERY;
+	LogLabel	label;
+	XLogRecPtr	end;
+
+	if (!crashed_as_primary || control->minRecoveryPoint == InvalidXLogRecPtr ||
+		log_file_read_label(&label) == STATE_MISSING || access(BACKUP_LABEL_FILE, F_OK) == 0 ||
+		(access(STANDBY_SIGNAL_FILE, F_OK) != 0 && access(RECOVERY_SIGNAL_FILE, F_OK) != 0))
+		return;
+	end = wal_scan(control->checkPoint, readTimeLineHistory(control->minRecoveryPointTLI), NULL, NULL);
+	control->minRecoveryPoint = Max(control->minRecoveryPoint, end);
+}
+
+static void
+at_stage(ServerStage stage, const ControlFileData *control)
+{
+	if (stage == STAGE_BEFORE_INIT)
+		correct_min_recovery_point(unconstify(ControlFileData *, control));
+	else if (stage == STAGE_WAL_WRITABLE && GetXLogReplayRecPtr(NULL) < last_doom)
+		ereport(FATAL,
+				errcode(ERRCODE_DATA_CORRUPTED),
+				errmsg("recovery ended before %X/%X, though the WAL reached there when it began", LSN_FORMAT_ARGS(last_doom)),
+				errdetail("Replay has left out changes to relations that are dropped or truncated there."),
+				errhint("Put back the WAL that was in pg_wal, and start again."));
+}
+
+void
+doomed_blocks_init(void)
+{
+	headway_register_stages(at_stage);
+}

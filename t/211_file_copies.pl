@@ -1,0 +1,87 @@
+# A database's file copy is never replayed over a source that has changed since.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::DoubleWriter;
+use Headway::Rewind;
+use Test::More;
+
+my $primary = Headway::DoubleWriter->launch('primary', allow_in_place_tablespaces => 'on', wal_keep_size => '1GB');
+create_rewind_role($primary);
+$primary->query("CREATE TABLESPACE elsewhere LOCATION ''; CREATE TABLESPACE far LOCATION ''; CREATE DATABASE origin");
+$primary->safe_psql('origin', 'CREATE TABLE near (i int); CREATE TABLE far (i int) TABLESPACE far');
+my $standby = $primary->new_standby('standby', disk => { power_cuts => 1 });
+$standby->start;
+
+sub add
+{
+	my ($node, $database, $value) = @_;
+	$node->safe_psql($database, "INSERT INTO near VALUES ($value); INSERT INTO far VALUES ($value)");
+	return;
+}
+
+sub rows_in
+{
+	my ($node, $database) = @_;
+	return $node->safe_psql($database, 'SELECT array(TABLE near), array(TABLE far)');
+}
+
+sub cut_standby
+{
+	$primary->wait_for_catchup($standby);
+	$standby->write_out;
+	$standby->power_cut;
+	is($standby->refusal, '', 'the standby restarts') or die 'the standby is lost';
+	$primary->wait_for_catchup($standby);
+	return;
+}
+
+sub copy_origin
+{
+	my ($node, $name) = @_;
+	$node->query("CREATE DATABASE $name TEMPLATE origin STRATEGY = 'File_Copy'");
+	return;
+}
+
+add($primary, 'origin', 1);
+like($primary->log_of(sub { copy_origin($primary, 'copy') }), qr/strategy "wal_log" instead/, 'a copy is logged block by block');
+add($primary, 'copy', 100);
+add($primary, 'origin', 2);
+cut_standby();
+is(rows_in($standby, 'copy'), '{1,100}|{1,100}', 'a standby keeps its rows, in every tablespace');
+
+for my $tablespace (qw(elsewhere pg_default))
+{
+	$primary->query("ALTER DATABASE copy SET TABLESPACE $tablespace");
+	add($primary, 'copy', length $tablespace);
+}
+cut_standby();
+is(rows_in($standby, 'copy'), '{1,100,9,10}|{1,100,9,10}', 'also when the database has moved away and back');
+
+# A real copy, made while WAL has images, is followed by WAL that has none.
+$primary->protect_by('full_pages');
+$standby->set('pg_headway.torn_page_protection' => 'full_pages');
+$standby->restartpoint_after($primary);
+copy_origin($primary, $_) for qw(kept dropped);
+$primary->protect_by('double_writes');
+add($primary, $_, 100) for qw(kept dropped);
+add($primary, 'origin', 3);
+add($primary, 'dropped', 101);
+$primary->query('DROP DATABASE dropped');
+cut_standby();
+is(rows_in($standby, 'kept'), '{1,2,100}|{1,2,100}', 'and when images stop just after a copy');
+
+$standby->set('pg_headway.torn_page_protection' => 'double_writes');
+$standby->promote;
+add($primary, 'origin', -1);
+$primary->stop;
+copy_origin($standby, 'after_failover');
+add($standby, 'after_failover', 100);
+add($standby, 'origin', 4);
+rewind($primary, $standby);
+$primary->settle_disk;
+$primary->start;
+$standby->wait_for_catchup($primary);
+is(rows_in($primary, 'after_failover'), '{1,2,3,100}|{1,2,3,100}', 'a rewound server replays a copy whose template is newer');
+
+done_testing();

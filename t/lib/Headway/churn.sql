@@ -1,0 +1,57 @@
+-- The tables and functions of Headway::Churn.  A table always holds the rows
+-- 1..n of one generation, so that any mixture of old and new pages shows.
+CREATE EXTENSION pg_prewarm;
+CREATE TABLESPACE elsewhere LOCATION '';
+
+CREATE TYPE churned AS (id int, generation int, place int, tags int[], spot point, filler text);
+
+CREATE FUNCTION rows_of(generation int, count int) RETURNS SETOF churned LANGUAGE sql AS $$
+	SELECT i, generation, i, ARRAY[i % 3, i + 10], point(i, i % 7), repeat(md5(i::text), 8)
+	FROM generate_series(1, count) i
+$$;
+
+-- Makes a table with an index of every kind, and then fills it.
+CREATE PROCEDURE build(name text, generation int, count int) LANGUAGE plpgsql AS $$
+BEGIN
+	EXECUTE format('CREATE TABLE %1$I (LIKE churned, PRIMARY KEY (id));
+		CREATE INDEX %1$s_brin ON %1$I USING brin (place) WITH (pages_per_range = 1);
+		CREATE INDEX ON %1$I USING hash (filler);
+		CREATE INDEX ON %1$I USING gin (tags) WITH (gin_pending_list_limit = 64);
+		CREATE INDEX ON %1$I USING gist (spot);
+		CREATE INDEX ON %1$I USING spgist (left(filler, 32));
+		INSERT INTO %1$I SELECT * FROM rows_of(%2$s, %3$s)', name, generation, count);
+END $$;
+
+-- Says what is wrong with a table that build() made, or with one of its indexes.
+CREATE FUNCTION problems_of(name text) RETURNS SETOF text LANGUAGE plpgsql SET enable_seqscan = off AS $$
+DECLARE
+	expected bigint;
+	found bigint;
+	is_whole boolean;
+	condition text;
+BEGIN
+	EXECUTE format('SELECT count(*), count(*) = coalesce(max(id), 0) AND count(DISTINCT generation) <= 1
+		AND bool_and(filler = repeat(md5(id::text), 8)) IS NOT FALSE FROM %I', name) INTO expected, is_whole;
+	IF NOT is_whole THEN
+		RETURN NEXT name || ' has wrong rows';
+	END IF;
+	FOREACH condition IN ARRAY ARRAY['id > 0', 'place > 0', $q$tags && '{0,1,2}'$q$, $q$spot <@ box '(0,0),(9999,9)'$q$,
+		$q$left(filler, 32) ~>=~ '0'$q$,
+		'filler = ANY (ARRAY(SELECT repeat(md5(i::text), 8) FROM generate_series(1, 1000) i))']
+	LOOP
+		EXECUTE format('SELECT count(*) FROM %I WHERE %s', name, condition) INTO found;
+		IF found <> expected THEN
+			RETURN NEXT format('%s has %s rows, but %s where %s', name, expected, found, condition);
+		END IF;
+	END LOOP;
+END $$;
+
+CALL build('churned_0', 0, 100);
+CALL build('churned_1', 0, 100);
+CREATE UNLOGGED TABLE unlogged_0 (LIKE churned, PRIMARY KEY (id));
+CREATE UNLOGGED TABLE unlogged_1 (LIKE churned, PRIMARY KEY (id));
+
+CREATE DATABASE origin;
+\connect origin
+CREATE TABLE notes (note text);
+CREATE TABLE far_notes (note text) TABLESPACE elsewhere;
