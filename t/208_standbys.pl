@@ -5,6 +5,7 @@ use warnings FATAL => 'all';
 
 use Headway::DoubleWriter;
 use Headway::Rewind;
+use Headway::Wait;
 use PostgreSQL::Test::Utils;
 use Test::More;
 
@@ -116,12 +117,12 @@ $primary->query('UPDATE t SET id = -id');
 my $offset = -s $cascaded->logfile;
 my $start = $cascaded->start_in_background;
 $cascaded->wait_for_log(qr/Replay waits for them.*torn_page_protection/s, $offset);
-images_are('on', 'for a standby that cannot make its log');
+wait_for('a second try', sub { $cascaded->faults_fired > 2 });
+ok(!$cascaded->log_contains(qr/consistent recovery state/, $offset), 'a standby that cannot make its log does not replay');
 $cascaded->clear_faults;
 $start->finish;
 replayed_by($cascaded);
 is($cascaded->contents('t'), $primary->contents('t'), 'it follows again when it can');
-images_are('off', 'then');
 
 $cascaded->set('pg_headway.torn_page_protection' => 'off');
 $cascaded->wait_until("SELECT NOT active FROM headway.status WHERE feature = 'double_writes'");

@@ -36,7 +36,7 @@ headway_wal_senders(PG_FUNCTION_ARGS)
 		values[column++] = BoolGetDatum(sender.state == SENDER_HELD);
 		values[column++] = BoolGetDatum(sender.waiting);
 		nulls[column] = sender.protection == STANDBY_PROTECTION_UNKNOWN;
-		values[column++] = BoolGetDatum(sender.protection != STANDBY_UNPROTECTED);
+		values[column++] = BoolGetDatum(standby_protects_pages(sender.protection));
 		values[column] = TimestampTzGetDatum(headway_stats_reset_time());
 		headway_put_row(fcinfo, values, nulls, lengthof(values));
 	}
