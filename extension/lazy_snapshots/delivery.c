@@ -29,8 +29,9 @@ delivery_mark_stale(Decoder *decoder, ReorderBufferTXN *txn)
 	decoder->may_be_stale = true;
 }
 
-static ReorderBufferTXN *
-find_top_level(const Decoder *decoder, TransactionId xid)
+/* The top-level transaction of xid, or NULL if it has been decoded or never seen. */
+ReorderBufferTXN *
+delivery_find_top_level(const Decoder *decoder, TransactionId xid)
 {
 	ReorderBufferTXN *txn = ReorderBufferTXNByXid(decoder->builder->reorder, xid, false,
 												  NULL, InvalidXLogRecPtr, false);
@@ -48,7 +49,7 @@ queue_snapshot(Decoder *decoder, ReorderBufferTXN *txn, XLogRecPtr lsn)
 	SnapBuild  *builder = decoder->builder;
 
 	if (is_stale(txn))
-		decoding_count(decoder, SNAPSHOTS_DELIVERED, 1);
+		slot_count(SNAPSHOTS_DELIVERED, 1);
 
 	do
 	{
@@ -61,7 +62,7 @@ queue_snapshot(Decoder *decoder, ReorderBufferTXN *txn, XLogRecPtr lsn)
 static pg_noinline void
 deliver_if_stale(Decoder *decoder, TransactionId xid, XLogRecPtr lsn)
 {
-	ReorderBufferTXN *txn = find_top_level(decoder, xid);
+	ReorderBufferTXN *txn = delivery_find_top_level(decoder, xid);
 
 	/*
 	 * At the record's own LSN it would tie with a subtransaction's change.
@@ -145,11 +146,11 @@ visit_bystanders(Decoder *decoder, TransactionId xid, uint32 message_count, bool
 
 	if (defer)
 	{
-		decoding_count(decoder, SNAPSHOTS_DEFERRED, bystanders);
-		decoding_count(decoder, BYTES_AVOIDED, bystanders * bytes_each - newly_stale * QUEUED_SNAPSHOT_BYTES);
+		slot_count(SNAPSHOTS_DEFERRED, bystanders);
+		slot_count(BYTES_AVOIDED, bystanders * bytes_each - newly_stale * QUEUED_SNAPSHOT_BYTES);
 	}
 	else
-		decoding_count(decoder, EAGER_BYTES, bystanders * bytes_each);
+		slot_count(EAGER_BYTES, bystanders * bytes_each);
 	return true;
 }
 
@@ -163,7 +164,10 @@ delivery_defer(SnapBuild *builder, TransactionId xid, XLogRecPtr lsn)
 	bool		defer = lazy_snapshots && message_log_accepts(messages, count);
 	ReorderBufferTXN *txn;
 
-	delivery_tidy(decoder);
+	/* Tidying visits every open transaction, and can only free whole chunks. */
+	if (decoder->committer_start / MESSAGES_PER_CHUNK != decoder->log.end / MESSAGES_PER_CHUNK)
+		delivery_tidy(decoder);
+	publication_caches_on_commit(decoder, messages, count, lsn);
 	decoder->committer = xid;
 	decoder->committer_lsn = lsn;
 	decoder->committer_start = decoder->log.end;
@@ -185,11 +189,11 @@ delivery_defer(SnapBuild *builder, TransactionId xid, XLogRecPtr lsn)
 	 * ties with the snapshot of a commit that comes next.  Keep that tie.
 	 */
 	if (decoder->messenger_end == lsn &&
-		(txn = find_top_level(decoder, decoder->messenger)) != NULL && is_stale(txn))
+		(txn = delivery_find_top_level(decoder, decoder->messenger)) != NULL && is_stale(txn))
 		queue_snapshot(decoder, txn, lsn);
 
 	/* The commit callback sees the transaction's own changes as committed. */
-	txn = find_top_level(decoder, xid);
+	txn = delivery_find_top_level(decoder, xid);
 	if (!rbtxn_is_prepared(txn))
 		queue_snapshot(decoder, txn, lsn);
 	return true;

@@ -9,15 +9,32 @@
 #include "storage/sinval.h"
 
 #define MESSAGES_PER_CHUNK 4096
+#define CHAINS_PER_CHUNK 1024
 
 /* The number of messages that were appended before this one. */
 typedef uint64 LogPosition;
 
+/* What a message invalidates: its id, and its hash value or OID. */
+typedef struct MessageKey
+{
+	int8		kind;
+	uint32		key;
+} MessageKey;
+
+/*
+ * Messages whose keys hash alike form a chain, from the newest to the oldest.
+ * A link is a message's index plus one, and zero ends the chain.
+ */
 typedef struct MessageChunk
 {
 	uint32		keys[MESSAGES_PER_CHUNK];
 	int8		kinds[MESSAGES_PER_CHUNK];
+	uint16		links[MESSAGES_PER_CHUNK];
+	uint16		chains[CHAINS_PER_CHUNK];
+	uint64		kinds_present[256 / 64];
 } MessageChunk;
+
+typedef void (*MessageVisitor) (SharedInvalidationMessage *message, void *argument);
 
 /* Where chunks go that do not fit in memory.  They are written in order. */
 typedef struct ChunkStore
@@ -52,7 +69,10 @@ extern bool message_log_accepts(const SharedInvalidationMessage *messages, uint3
 extern void message_log_append(MessageLog *log, const SharedInvalidationMessage *messages,
 							   uint32 count, Size memory_limit);
 extern void message_log_read(MessageLog *log, LogPosition from, LogPosition to,
-							 void (*visit) (SharedInvalidationMessage *message));
+							 MessageVisitor visit, void *argument);
+extern void message_log_read_matching(MessageLog *log, LogPosition from, LogPosition to,
+									  const MessageKey *keys, int key_count,
+									  MessageVisitor visit, void *argument);
 extern void message_log_trim(MessageLog *log, LogPosition oldest_needed);
 
 #endif							/* MESSAGE_LOG_H */

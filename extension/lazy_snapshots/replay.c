@@ -11,7 +11,7 @@
 #include "utils/inval.h"
 
 /* How many messages to execute between signs of life. */
-#define MESSAGES_PER_STEP 2048
+#define MESSAGES_PER_STEP ((LogPosition) 4 * MESSAGES_PER_CHUNK)
 
 static inline Decoder *
 decoder_of_buffer(const ReorderBuffer *rb)
@@ -44,9 +44,9 @@ replay_catch_up(ReorderBuffer *rb, ReorderBufferTXN *txn, Snapshot snapshot, XLo
 	goal = Min(goal, end_of_others(decoder, txn));
 	while (decoder->replay.reached < goal)
 	{
-		LogPosition step_end = Min(goal, decoder->replay.reached + MESSAGES_PER_STEP);
+		LogPosition step_end = Min(goal, TYPEALIGN64(MESSAGES_PER_STEP, decoder->replay.reached + 1));
 
-		message_log_read(&decoder->log, decoder->replay.reached, step_end, LocalExecuteInvalidationMessage);
+		cached_keys_invalidate(decoder, decoder->replay.reached, step_end);
 		decoder->replay.reached = step_end;
 		if (step_end < goal)
 		{
@@ -95,7 +95,11 @@ replay_clean_caches(ReorderBuffer *rb, ReorderBufferTXN *txn, bool failed)
 		else if (decoder->reading_file)
 			InvalidateSystemCaches();
 		else
-			message_log_read(&decoder->log, start, end, LocalExecuteInvalidationMessage);
+			cached_keys_invalidate(decoder, start, end);
+
+		/* Core goes on to execute the transaction's own messages, or to reset the caches. */
+		if (!rbtxn_skip_prepared(txn))
+			cached_keys_restart(decoder, start);
 	}
 	decoder->replay.active = false;
 

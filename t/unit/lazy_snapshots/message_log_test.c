@@ -36,7 +36,7 @@ static const ChunkStore store = {write_chunk, read_chunk, forget_chunks};
 
 /* Every third message is another database's. */
 static void
-expect_next(SharedInvalidationMessage *message)
+expect_next(SharedInvalidationMessage *message, void *unused)
 {
 	expected_key += expected_key % 3 == 0;
 	assert_int_equal(message->id, SHAREDINVALRELCACHE_ID);
@@ -48,7 +48,7 @@ static void
 expect_rest(MessageLog *log, LogPosition from)
 {
 	expected_key = from;
-	message_log_read(log, from, MESSAGES, expect_next);
+	message_log_read(log, from, MESSAGES, expect_next, NULL);
 	assert_in_range(expected_key, MESSAGES - 1, MESSAGES);
 }
 
@@ -74,6 +74,38 @@ messages_survive_spilling_and_trimming(void **state)
 }
 
 static void
+describe(SharedInvalidationMessage *message, void *text)
+{
+	sprintf((char *) text + strlen(text), " %d:%u", message->id, message->cc.hashValue);
+}
+
+static void
+matching_skips_what_no_key_names(void **state)
+{
+	MessageLog	log = {DATABASE, &store};
+	MessageKey	keys[] = {{7, 50}, {7, 9000}, {8, 9001}, {7, 20000}, {7, 39000}};
+	char		text[200] = "";
+
+	/* All of cache 7, but for one of cache 9, and two each for all relations and for pgoutput. */
+	for (uint32 key = 1; key < MESSAGES; key++)
+	{
+		SharedInvalidationMessage message = {.cc = {key == 13000 ? 9 : 7, DATABASE, key}};
+
+		if (key == 30000 || key == 30010)
+			message.cc = (SharedInvalCatcacheMsg) {SHAREDINVALRELCACHE_ID, DATABASE, 0};
+		if (key == 30020 || key == 30030)
+			message.id = SHAREDINVALRELSYNC_ID;
+		message_log_append(&log, &message, 1, 3 * sizeof(MessageChunk));
+	}
+	message_log_read_matching(&log, 100, 38999, keys, lengthof(keys), describe, text);
+	assert_string_equal(text, " 7:101 7:9000 9:13000 7:20000 -2:0 -6:30020 -6:30030");
+
+	text[0] = '\0';
+	message_log_read_matching(&log, 9000, 12999, keys, lengthof(keys), describe, text);
+	assert_string_equal(text, " 7:9001");
+}
+
+static void
 kinds_that_it_cannot_hold_are_refused(void **state)
 {
 	SharedInvalidationMessage message = {.id = SHAREDINVALSMGR_ID};
@@ -86,6 +118,7 @@ main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test(messages_survive_spilling_and_trimming),
+		cmocka_unit_test(matching_skips_what_no_key_names),
 		cmocka_unit_test(kinds_that_it_cannot_hold_are_refused),
 	};
 

@@ -1,0 +1,138 @@
+/*
+ * cached_keys.c
+ *		Executes a stretch of the message log in full only once.
+ *
+ * Each open transaction executes the messages of all commits that it has lived
+ * through.  But a message does nothing the second time, unless the entry that
+ * it names has been cached again since.  So once a stretch has been executed,
+ * we note the key of each entry that the catcache or the relcache loads, and
+ * later transactions execute only the messages with those keys.  README.md
+ * tells why that is enough for the caches that are built on those two.
+ */
+#include "postgres.h"
+
+#include "headway.h"
+
+#include "common/hashfn.h"
+#include "lazy_snapshots.h"
+#include "utils/inval.h"
+
+/* With more keys, looking them up would cost as much as executing every message. */
+#define MAX_CACHED_KEYS 1024
+
+/* With this few, it is not worth narrowing the known part of the log to drop them. */
+#define FEW_CACHED_KEYS 64
+
+/* A stretch this short is executed whole. */
+#define SHORT_STRETCH 32
+
+#define PLACES (2 * MAX_CACHED_KEYS)
+
+/*
+ * While "complete", each cached entry that a message from "known_from" on
+ * would remove has its key here.
+ */
+typedef struct CachedKeys
+{
+	bool		complete;
+	LogPosition known_from;
+	int			count;
+	MessageKey	keys[MAX_CACHED_KEYS];
+	uint16		places[PLACES]; /* a hash table of indexes into keys, plus one */
+} CachedKeys;
+
+/*
+ * A plugin could count the messages that it sees, or print them.  These are
+ * known to do no more than mark their caches.
+ */
+static bool
+plugin_ignores_repeats(const char *plugin)
+{
+	return strcmp(plugin, "pgoutput") == 0 || strcmp(plugin, "test_decoding") == 0 ||
+		strcmp(plugin, "wal2json") == 0;
+}
+
+/* Notes that an entry is about to be cached. */
+void
+cached_keys_add(Decoder *decoder, MessageKey key)
+{
+	CachedKeys *cached = decoder->cached_keys;
+	uint32		place;
+
+	if (cached == NULL || !cached->complete)
+		return;
+
+	for (place = murmurhash32(key.key) % PLACES; cached->places[place] != 0; place = (place + 1) % PLACES)
+	{
+		const MessageKey *other = &cached->keys[cached->places[place] - 1];
+
+		if (other->kind == key.kind && other->key == key.key)
+			return;
+	}
+
+	if (cached->count == MAX_CACHED_KEYS)
+		cached->complete = false;
+	else
+	{
+		cached->keys[cached->count++] = key;
+		cached->places[place] = cached->count;
+	}
+}
+
+/* Notes that the log has just been executed from "start" to its end, with nothing cached since. */
+void
+cached_keys_restart(Decoder *decoder, LogPosition start)
+{
+	CachedKeys *cached = decoder->cached_keys;
+
+	if (cached == NULL)
+	{
+		if (!plugin_ignores_repeats(NameStr(MyReplicationSlot->data.plugin)))
+			return;
+		cached = decoder->cached_keys = MemoryContextAllocZero(decoder->builder->context, sizeof(CachedKeys));
+	}
+
+	/* A short transaction must not make us forget what the long ones will need. */
+	if (cached->complete && start > cached->known_from &&
+		(cached->count <= FEW_CACHED_KEYS || start - cached->known_from > decoder->log.end - start))
+		return;
+
+	cached->complete = true;
+	cached->known_from = start;
+	cached->count = 0;
+	memset(cached->places, 0, sizeof(cached->places));
+}
+
+/* Executes one message, and counts it. */
+static void
+execute_message(SharedInvalidationMessage *message, void *count)
+{
+	LocalExecuteInvalidationMessage(message);
+	(*(uint64 *) count)++;
+}
+
+/* Leaves the caches as executing all messages from "from" up to "to" would. */
+void
+cached_keys_invalidate(Decoder *decoder, LogPosition from, LogPosition to)
+{
+	CachedKeys *cached = decoder->cached_keys;
+	LogPosition known_from = to;
+	LogPosition known_to = to;
+	uint64		executed = 0;
+
+	if (cached != NULL && cached->complete && to - from > SHORT_STRETCH)
+	{
+		known_from = Min(Max(from, cached->known_from), to);
+
+		/* Until the latest commit has been decoded, nobody has executed its messages. */
+		if (delivery_find_top_level(decoder, decoder->committer) != NULL)
+			known_to = Min(Max(known_from, decoder->committer_start), to);
+	}
+
+	message_log_read(&decoder->log, from, known_from, execute_message, &executed);
+	if (known_from < known_to)
+		message_log_read_matching(&decoder->log, known_from, known_to,
+								  cached->keys, cached->count, execute_message, &executed);
+	message_log_read(&decoder->log, known_to, to, execute_message, &executed);
+	slot_count(INVALIDATIONS_EXECUTED, executed);
+}

@@ -1,0 +1,153 @@
+# The work of decoding, counted: it grows with the WAL, and not with the number of
+# open transactions, of a row's versions or of tables that are gone.
+use v5.36;
+use warnings FATAL => 'all';
+
+use Headway::Decoding;
+use Headway::Decoding::Client;
+use List::Util qw(sum);
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+my $node = decoding_node('node');
+$node->configure(shared_buffers => '64MB', synchronous_commit => 'off', max_connections => 60);
+$node->configure('pg_headway.lazy_snapshots' => 'on');
+$node->start;
+$node->query(
+	'CREATE EXTENSION pg_headway; CREATE EXTENSION dblink; CREATE ROLE reader;
+	CREATE TABLE t (id int); CREATE TABLE probed (value int) WITH (user_catalog_table);
+	CREATE PUBLICATION everything FOR ALL TABLES; CREATE PUBLICATION in_public FOR TABLES IN SCHEMA public;
+	CREATE PUBLICATION listed');
+
+my @compared = qw(pgoutput test_decoding);
+my $peek = "SELECT count(*) FROM pg_logical_slot_peek_binary_changes('pgoutput', NULL, NULL,
+	'proto_version', '1', 'publication_names', 'everything')";
+
+# Leaves new slots before the statement, and before $open transactions that write around it.
+sub record ($open, $sql)
+{
+	my $connection = $node->connstr('postgres') =~ s/'/''/gr;
+	my @sessions = map { "open$_" } 1 .. $open;
+	$node->query(
+		join ';',
+		'SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots',
+		map({ "SELECT pg_create_logical_replication_slot('$_', '$_')" } @compared),
+		map({ "SELECT dblink_connect('$_', '$connection'), dblink_exec('$_', 'BEGIN; INSERT INTO t VALUES (1)')" } @sessions),
+		$sql, 'DISCARD TEMP',
+
+		# In neither the order in which they began nor its reverse, and with short ones between.
+		map({ "SELECT dblink_exec('$_', 'INSERT INTO t VALUES (2); COMMIT'); INSERT INTO t VALUES (3)" } sort @sessions),
+		"SELECT pg_logical_emit_message(false, '', '', true)");
+	return;
+}
+
+sub same_bytes_either_way ($what, %way)
+{
+	my @digests = decode($node, map { ({ %way, slot => $_, lazy => 'on', digest => 1 }, { %way, slot => $_, lazy => 'off', digest => 1 }) } @compared);
+	same_rows([ map { @$_ } @digests[ 0, 2 ] ], [ map { @$_ } @digests[ 1, 3 ] ], "$what: the same bytes");
+	return;
+}
+
+sub invalidations_executed ()
+{
+	$node->query("SELECT headway.reset_stats(); $peek");
+	return $node->counter('decoding', 'invalidations_executed');
+}
+
+# Each kind of DDL, on objects that come and go and on those that the open transactions use.
+my $every_kind = each_number(
+	25,
+	'CREATE SCHEMA s%1$s',
+	q{CREATE TYPE s%1$s.mood AS ENUM ('ok'); CREATE TYPE s%1$s.pair AS (a int, b s%1$s.mood)},
+	'CREATE DOMAIN s%1$s.positive AS int CHECK (VALUE > 0)',
+	'CREATE FUNCTION s%1$s.one() RETURNS int RETURN 1',
+	'CREATE TABLE s%1$s.parent (id s%1$s.positive PRIMARY KEY, value s%1$s.pair) PARTITION BY LIST (id)',
+	'CREATE TABLE s%1$s.child PARTITION OF s%1$s.parent DEFAULT',
+	'ALTER PUBLICATION listed ADD TABLE s%1$s.child',
+	q{INSERT INTO s%1$s.parent VALUES (1, '(1,ok)')},
+	q{ALTER TYPE s%1$s.mood RENAME VALUE 'ok' TO 'fine'; ALTER TYPE s%1$s.pair RENAME ATTRIBUTE a TO c},
+	'CREATE INDEX ON s%1$s.parent (value); CREATE VIEW s%1$s.v AS TABLE s%1$s.parent',
+	'GRANT SELECT ON t, s%1$s.child TO reader; COMMENT ON TABLE t IS NULL; ANALYZE t',
+	'CREATE ROLE r%1$s; DROP ROLE r%1$s',
+	'ALTER SCHEMA s%1$s RENAME TO renamed; ALTER PUBLICATION listed RENAME TO other; ALTER PUBLICATION other RENAME TO listed',
+	'UPDATE renamed.parent SET id = 2; TRUNCATE renamed.parent; INSERT INTO t VALUES (%1$s)',
+	'CREATE TEMP TABLE scratch (id serial, body text) ON COMMIT DROP',
+	'DROP SCHEMA renamed CASCADE');
+
+my %executed;
+for my $open (1, 40)
+{
+	record($open, $every_kind);
+	$executed{$open} = invalidations_executed();
+}
+cmp_ok($executed{1}, '>', 10_000, 'one open transaction executes the invalidations of every kind of DDL');
+cmp_ok($executed{40}, '<', 3 * $executed{1}, 'forty do not multiply them');
+same_bytes_either_way("forty open transactions, publication $_", publications => $_) for qw(everything listed);
+same_bytes_either_way('forty open transactions at 64 kB', memory => '64kB');
+
+# Each of these is all that makes pgoutput describe t again for each open transaction.
+for my $change (
+	'ANALYZE t',
+	'CREATE SCHEMA lone; DROP SCHEMA lone',
+	'ALTER PUBLICATION everything SET (publish_via_partition_root = false)',
+	'ALTER PUBLICATION everything RENAME TO other; ALTER PUBLICATION other RENAME TO everything',
+	'VACUUM FULL pg_namespace')
+{
+	record(3, 'INSERT INTO t VALUES (0);' . join(";$change;", (storm(5)) x 2));
+	same_bytes_either_way("amid a storm, $change");
+}
+
+# Returns how many catalog buffers a decoding reads.
+sub catalog_buffers ($lazy)
+{
+	my ($hits) = $node->query("SET pg_headway.lazy_snapshots = $lazy; EXPLAIN (ANALYZE, BUFFERS) $peek") =~ /Buffers: shared hit=(\d+)/;
+	return $hits;
+}
+
+for my $change ('TRUNCATE often', 'GRANT SELECT ON often TO reader', 'ALTER TABLE often SET (fillfactor = 90)')
+{
+	my %buffers;
+	for my $count (100, 1000)
+	{
+		$node->query('DROP TABLE IF EXISTS often; CREATE TABLE often (id int)');
+		record(1, each_number($count, $change, 'INSERT INTO often VALUES (%s)'));
+		$buffers{$count} = catalog_buffers('on');
+	}
+	cmp_ok($buffers{1000}, '<', 11 * $buffers{100}, "ten times $change reads ten times the buffers");
+	cmp_ok($buffers{1000}, '<', catalog_buffers('off'), 'which is fewer than with the setting off');
+	same_bytes_either_way($change);
+}
+
+# The place where a row was last found is gone, or holds another row.
+record(0, join ';VACUUM FULL pg_class;', (each_number(30, 'TRUNCATE often', 'INSERT INTO often VALUES (%s)')) x 2);
+is($node->query("$peek; VACUUM FULL pg_class; $peek") =~ s/^(\d+)\n\1$/same/r, 'same', 'a rewrite of pg_class between two decodings');
+same_bytes_either_way('rewrites of pg_class');
+
+# Returns the bytes that a walsender has in use after so many tables have come and gone.
+sub memory_after ($client, $tables)
+{
+	state $round = 0;
+	$round++;
+	$node->query(
+		each_number(
+			$tables,
+			'CREATE TABLE gone (id int); CREATE SCHEMA passing; CREATE TABLE passing.gone (id int)',
+			'INSERT INTO gone VALUES (1); INSERT INTO passing.gone VALUES (1)',
+			'DROP TABLE gone; DROP SCHEMA passing CASCADE')
+		  . ";SET synchronous_commit = on; INSERT INTO t VALUES (-$round); CHECKPOINT");
+	$client->wait_to_receive(qr/-$round\n/);
+
+	my $offset = -s $node->logfile;
+	$node->query('SELECT pg_log_backend_memory_contexts(' . $client->walsender . ')');
+	$node->wait_for_log(qr/Grand total/, $offset);
+	my $log = slurp_file($node->logfile, $offset);
+	return sum($log =~ /(?:CacheMemoryContext|Relfilenumber|RelidMap|logical replication).*; (\d+) used/g);
+}
+
+record(0, 'SELECT');
+my $client = Headway::Decoding::Client->new($node, slot => 'pgoutput', publications => 'in_public');
+my ($before, $after) = map { memory_after($client, $_) } 128, 1024;
+cmp_ok($after - $before, '<', 32 * 1024, 'the caches forget 2,048 dropped tables and 1,024 schemas');
+$client->stop;
+
+done_testing();
