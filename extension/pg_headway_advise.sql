@@ -9,6 +9,7 @@ WITH settings AS (
            coalesce(current_setting('pg_headway.hold_async_senders', true), 'off') <> 'off' AS hold,
            coalesce(current_setting('pg_headway.torn_page_protection', true), 'full_pages') AS protection,
            coalesce(current_setting('pg_headway.lazy_snapshots', true), 'off') <> 'off' AS lazy_snapshots,
+           coalesce(current_setting('pg_headway.batch_decoded_output', true), 'off') <> 'off' AS batches,
            coalesce(current_setting('pg_headway.apply_workers', true), '0') <> '0' AS apply_workers
 ), senders AS (
     SELECT application_name, sync_state, sent_lsn, flush_lsn,
@@ -75,6 +76,14 @@ WITH settings AS (
     WHERE NOT lazy_snapshots AND database = current_database() AND changes >= 1000
     GROUP BY changes
     HAVING sum(spill_bytes + stream_bytes) >= pg_size_bytes('16MB')
+  UNION ALL
+    SELECT 'batch_decoded_output', 'helps',
+           format('The walsenders of %s send each message on its own, and have decoded %s transactions.',
+                  string_agg(slot_name, ', ' ORDER BY slot_name), sum(total_txns)),
+           'on'
+    FROM settings, pg_stat_replication_slots JOIN pg_replication_slots USING (slot_name)
+    WHERE NOT batches AND total_txns >= 10000 AND active_pid IN (SELECT pid FROM pg_stat_replication)
+    HAVING count(*) > 0
   UNION ALL
     SELECT 'apply_workers', 'helps',
            format('Subscription %I reads changes %s after they were sent, if the two clocks agree.',

@@ -34,12 +34,14 @@ headway_double_writes:
     - staging_waits: {usage: COUNTER, description: Times that staging had no room}
 
 headway_decoding:
-  query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes FROM headway.decoding
+  query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes, messages_sent, sends FROM headway.decoding
   metrics:
     - slot_name: {usage: LABEL, description: The slot}
     - snapshots_deferred: {usage: COUNTER, description: Snapshots not queued at a catalog commit}
     - bytes_avoided: {usage: COUNTER, description: What they would have taken}
     - eager_bytes: {usage: COUNTER, description: What was queued with the setting off}
+    - messages_sent: {usage: COUNTER, description: Messages that walsenders have sent}
+    - sends: {usage: COUNTER, description: The batches that carried them}
 
 headway_apply:
   query: SELECT subname, workers, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply

@@ -1,10 +1,11 @@
 \set ECHO none
 \i pgtap.sql
 
-SELECT plan(13);
+SELECT plan(17);
 
 SELECT columns_are('headway', 'decoding',
-    ARRAY['slot_name', 'snapshots_deferred', 'snapshots_delivered', 'bytes_avoided', 'eager_bytes', 'stats_reset']);
+    ARRAY['slot_name', 'snapshots_deferred', 'snapshots_delivered', 'bytes_avoided', 'eager_bytes', 'stats_reset',
+          'invalidations_executed', 'messages_sent', 'sends', 'messages_per_send']);
 SELECT table_privs_are('headway', 'decoding', 'pg_monitor', ARRAY['SELECT']);
 SELECT function_privs_are('headway', 'decoding_rows', ARRAY[]::text[], 'pg_monitor', ARRAY['EXECUTE']);
 SELECT results_eq($$SELECT boot_val, context, vartype FROM pg_settings WHERE name = 'pg_headway.lazy_snapshots'$$,
@@ -23,6 +24,16 @@ SELECT ok(active OR detail LIKE '%Set "wal_level" to "logical"%', 'and elsewhere
 SELECT throws_ok('SET pg_headway.lazy_snapshots = sometimes', '22023',
                  'parameter "pg_headway.lazy_snapshots" requires a Boolean value');
 SELECT is(current_setting('pg_headway.lazy_snapshots'), 'on', 'a refused value changes nothing');
+
+SELECT results_eq($$SELECT boot_val, context, vartype FROM pg_settings WHERE name = 'pg_headway.batch_decoded_output'$$,
+                  $$VALUES ('off', 'superuser', 'bool')$$,
+                  'so is the one for batched output');
+CREATE TEMP VIEW batch_status AS SELECT setting, active, detail FROM headway.status WHERE feature = 'batch_decoded_output';
+SET pg_headway.batch_decoded_output = 'False';
+SELECT results_eq('TABLE batch_status', $$VALUES ('off', false, NULL::text)$$, 'which has its own row');
+SET pg_headway.batch_decoded_output = yes;
+SELECT is(active, current_setting('wal_level') = 'logical', 'that is active where there is decoding') FROM batch_status;
+SELECT ok(active OR detail LIKE '%Set "wal_level" to "logical"%', 'and elsewhere names the cure too') FROM batch_status;
 
 CREATE ROLE regress_lazy_user;
 SET ROLE regress_lazy_user;

@@ -54,7 +54,7 @@ subtest 'loading alone changes nothing' => sub {
 	$node->query('CREATE TABLE kept AS SELECT generate_series(1, 1000); CHECKPOINT');
 	is( $node->query('SELECT feature, setting, active FROM headway.status ORDER BY 1'),
 		join("\n",
-			qw(double_writes|full_pages|f early_send|off|f hold_async_senders|off|f
+			qw(batch_decoded_output|off|f double_writes|full_pages|f early_send|off|f hold_async_senders|off|f
 			  lazy_snapshots|off|f parallel_apply|0|f)),
 		'every feature is off');
 	is(join(' ', glob $node->data_dir . '/pg_wal/pg_headway*'), '', 'no file is made');

@@ -13,6 +13,7 @@ my %values = (
 	hold_async_senders => [qw(off on)],
 	torn_page_protection => [qw(full_pages double_writes)],
 	lazy_snapshots => [qw(off on)],
+	batch_decoded_output => [qw(off on)],
 	apply_workers => [ 0, 4 ]);
 
 my $cluster = Headway::AllFeatures->new;

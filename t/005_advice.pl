@@ -3,6 +3,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use Headway::Decoding::Client;
 use Headway::Node;
 use Headway::Wait;
 use PostgreSQL::Test::Utils;
@@ -118,6 +119,15 @@ sub advice_on_decoding
 	no_advice($node, 'lazy_snapshots', 'for DDL that was not decoded');
 	$node->query($decode);
 	advises($node, 'lazy_snapshots', 'helps', 'spilled');
+
+	my $client = Headway::Decoding::Client->new($node, slot => 'slot', plugin => 'test_decoding');
+	$client->walsender;
+	no_advice($node, 'batch_decoded_output', 'for a walsender with little to send');
+	$node->query('SET synchronous_commit = off;
+		DO $$BEGIN FOR i IN 1..10000 LOOP INSERT INTO wide VALUES (i); COMMIT; END LOOP; END$$');
+	advises($node, 'batch_decoded_output', 'helps', 'walsenders of slot');
+	$client->stop;
+	no_advice($node, 'batch_decoded_output', 'without a walsender');
 	return;
 }
 

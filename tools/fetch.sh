@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prints the path of a checked source tarball: fetch.sh postgresql|pgtap|pg-auto-failover|repmgr
+# Prints the path of a checked source tarball: fetch.sh postgresql|pgtap|pg-auto-failover|repmgr|wal2json
 #
 # Tried in order: the file named by the variable below, such as PG_TARBALL,
 # Debian's source package, the project's own download.
@@ -28,7 +28,12 @@ repmgr)
 	sha256=d847c650b6b62cadf3eaedda8e23ae00e55c5221c44b5c43fda9a0d679c799ae
 	url=https://deb.debian.org/debian/pool/main/r/$package/${package}_$version.orig.tar.gz
 	;;
-*) die "usage: $0 postgresql|pgtap|pg-auto-failover|repmgr" ;;
+wal2json)
+	variable=WAL2JSON_TARBALL package=wal2json suite=trixie version=2.6
+	sha256=18b4bdec28c74a8fc98a11c72de38378a760327ef8e5e42e975b0029eb96ba0d
+	url=https://deb.debian.org/debian/pool/main/w/$package/${package}_$version.orig.tar.gz
+	;;
+*) die "usage: $0 postgresql|pgtap|pg-auto-failover|repmgr|wal2json" ;;
 esac
 
 has_tested_checksum() {

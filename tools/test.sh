@@ -204,6 +204,9 @@ fi
 if [[ " $* " == *" outside "* || ${CLUSTER_BUILD:-} == released ]]; then
 	"$ROOT/tools/released.sh"
 fi
+if [[ " ${suites[*]} " == *" tap "* && "${arguments[*]:-stock_differential}" == *stock_differential* ]]; then
+	"$ROOT/tools/wal2json.sh" "$flavour"
+fi
 open_sandbox "$flavour"
 
 for suite in "${suites[@]}"; do

@@ -1,14 +1,16 @@
 /*
  * lazy_snapshots.c
- *		The setting, the status row, and the state kept for each builder.
+ *		The settings, the status rows, and the state kept for each builder.
  */
 #include "postgres.h"
 
 #include "headway.h"
 
 #include "access/xlog.h"
+#include "batches.h"
 #include "lazy_snapshots.h"
 #include "miscadmin.h"
+#include "replication/walsender.h"
 #include "utils/guc.h"
 
 bool		lazy_snapshots = false;
@@ -27,7 +29,7 @@ start_decoder(SnapBuild *builder)
 
 	decoder->builder = builder;
 	decoder->slot_name = MyReplicationSlot->data.name;
-	decoder->counters = decoding_counters_attach(builder->in_slot_creation);
+	slot_counters_attach(builder->in_slot_creation);
 	decoder->log.database = MyDatabaseId;
 	decoder->log.store = &log_files;
 	decoder->log.owner = decoder;
@@ -47,6 +49,23 @@ tidy_decoder(SnapBuild *builder)
 	delivery_tidy(decoder);
 }
 
+/* Runs in every process, whenever the catcache or the relcache loads an entry. */
+static void
+note_cached_entry(int8 kind, uint32 key)
+{
+	MessageKey	message_key = {.kind = kind,.key = key};
+	Decoder    *decoder;
+
+	if (slist_is_empty(&decoders))
+		return;
+
+	/* Any older one belongs to a command that has failed. */
+	decoder = slist_head_element(Decoder, node, &decoders);
+	cached_keys_add(decoder, message_key);
+	if (lazy_snapshots)
+		publication_caches_add(decoder, message_key);
+}
+
 static const SnapshotHooks hooks = {
 	.start = start_decoder,
 	.build = snapshot_build,
@@ -57,14 +76,14 @@ static const SnapshotHooks hooks = {
 	.overwrite = snapshot_overwrite,
 	.replay = replay_catch_up,
 	.replayed = replay_clean_caches,
+	.caching = note_cached_entry,
+	.next_row = row_versions_next,
 };
 
+/* Returns whether this server can decode, and otherwise says why not. */
 static bool
-report_status(StringInfo detail)
+can_decode(StringInfo detail)
 {
-	if (!lazy_snapshots)
-		return false;
-
 	if (wal_level < WAL_LEVEL_LOGICAL)
 		appendStringInfoString(detail, "This server does no logical decoding. Set \"wal_level\" to \"logical\" and restart it.");
 	else if (max_replication_slots == 0)
@@ -72,6 +91,23 @@ report_status(StringInfo detail)
 	else if (RecoveryInProgress() && GetActiveWalLevelOnStandby() < WAL_LEVEL_LOGICAL)
 		appendStringInfoString(detail, "This standby cannot do logical decoding. Set \"wal_level\" to \"logical\" on the primary and restart that.");
 	return detail->len == 0;
+}
+
+static bool
+report_lazy_snapshots(StringInfo detail)
+{
+	return lazy_snapshots && can_decode(detail);
+}
+
+static bool
+report_batched_output(StringInfo detail)
+{
+	if (!batch_decoded_output || !can_decode(detail))
+		return false;
+
+	if (max_wal_senders == 0)
+		appendStringInfoString(detail, "This server has no walsenders. Raise \"max_wal_senders\" and restart it.");
+	return max_wal_senders > 0;
 }
 
 void
@@ -82,9 +118,17 @@ lazy_snapshots_init(void)
 							 "An open transaction gets a new catalog snapshot only when it needs one.",
 							 &lazy_snapshots, false, PGC_SUSET, 0, NULL, NULL, NULL);
 
+	DefineCustomBoolVariable("pg_headway.batch_decoded_output",
+							 "Lets logical walsenders send many messages at once.",
+							 "Messages gather only while more WAL is ready to be decoded.",
+							 &batch_decoded_output, false, PGC_SUSET, 0, NULL, NULL, NULL);
+
+	headway_require_free_hooks(output_hooks, "the output of logical walsenders");
+	output_hooks = &batch_hooks;
 	headway_require_free_hooks(snapshot_hooks, "logical decoding");
 	snapshot_hooks = &hooks;
 
-	decoding_counters_init();
-	headway_register_status("lazy_snapshots", "pg_headway.lazy_snapshots", report_status);
+	slot_counters_init();
+	headway_register_status("lazy_snapshots", "pg_headway.lazy_snapshots", report_lazy_snapshots);
+	headway_register_status("batch_decoded_output", "pg_headway.batch_decoded_output", report_batched_output);
 }

@@ -2,12 +2,14 @@
  * lazy_snapshots.h
  *		What the files of lazy snapshots share.  README.md has the invariants.
  *
- * lazy_snapshots.c	the setting, the hooks and each builder's state
- * snapshots.c		snapshots of constant size, over commit_index.c
- * delivery.c		marks transactions stale, and queues a snapshot on need
- * replay.c			executes deferred invalidations, from message_log.c
- * log_files.c		the part of that log that does not fit in memory
- * counters.c		headway.decoding
+ * lazy_snapshots.c		the settings, the hooks and each builder's state
+ * snapshots.c			snapshots of constant size, over commit_index.c
+ * delivery.c			marks transactions stale, and queues a snapshot on need
+ * replay.c				executes deferred invalidations, from message_log.c
+ * log_files.c			the part of that log that does not fit in memory
+ * cached_keys.c		skips the invalidations that would find nothing cached
+ * publication_caches.c	makes the catcache forget dropped tables and schemas
+ * row_versions.c		finds a catalog row among its many versions
  */
 #ifndef LAZY_SNAPSHOTS_H
 #define LAZY_SNAPSHOTS_H
@@ -18,6 +20,7 @@
 #include "replication/logical.h"
 #include "replication/snapbuild_internal.h"
 #include "replication/snapshot_hooks.h"
+#include "slot_counters.h"
 
 /* On a top-level transaction whose queue lacks the builder's snapshot. */
 #define RBTXN_IS_STALE RBTXN_HOOK_FLAG
@@ -29,7 +32,6 @@ typedef struct Decoder
 	slist_node	node;
 	MemoryContextCallback on_free;
 	NameData	slot_name;
-	struct SlotCounters *counters;
 
 	CommitIndex commits;
 	SnapshotNumber newest_snapshot;
@@ -59,6 +61,16 @@ typedef struct Decoder
 	TransactionId messenger;
 	XLogRecPtr	messenger_end;
 
+	struct CachedKeys *cached_keys; /* NULL until a replay has used the log */
+
+	/* The catcaches that tell which publications have a table or a schema. */
+	struct
+	{
+		List	   *hashes[2];	/* of the entries cached since the last sweep */
+		int			commits_since_sweep;
+		XLogRecPtr	changed_at; /* the latest commit that changed an answer */
+	}			publications;
+
 	/* The replay under way. */
 	struct
 	{
@@ -67,16 +79,6 @@ typedef struct Decoder
 		LogPosition reached;
 	}			replay;
 } Decoder;
-
-/* The columns of headway.decoding, in order. */
-typedef enum DecodingCounter
-{
-	SNAPSHOTS_DEFERRED,
-	SNAPSHOTS_DELIVERED,
-	BYTES_AVOIDED,
-	EAGER_BYTES,
-	DECODING_COUNTERS
-} DecodingCounter;
 
 /* lazy_snapshots.c */
 extern bool lazy_snapshots;
@@ -92,6 +94,7 @@ extern void snapshots_purge(Decoder *decoder);
 extern bool delivery_defer(SnapBuild *builder, TransactionId xid, XLogRecPtr lsn);
 extern void delivery_on_need(SnapBuild *builder, TransactionId xid, XLogRecPtr lsn);
 extern void delivery_mark_stale(Decoder *decoder, ReorderBufferTXN *txn);
+extern ReorderBufferTXN *delivery_find_top_level(const Decoder *decoder, TransactionId xid);
 extern void delivery_tidy(Decoder *decoder);
 
 /* replay.c */
@@ -101,10 +104,18 @@ extern void replay_clean_caches(ReorderBuffer *rb, ReorderBufferTXN *txn, bool f
 /* log_files.c */
 extern const ChunkStore log_files;
 
-/* counters.c */
-extern void decoding_counters_init(void);
-extern struct SlotCounters *decoding_counters_attach(bool slot_is_new);
-extern void decoding_count(const Decoder *decoder, DecodingCounter counter, uint64 amount);
+/* cached_keys.c */
+extern void cached_keys_add(Decoder *decoder, MessageKey key);
+extern void cached_keys_restart(Decoder *decoder, LogPosition start);
+extern void cached_keys_invalidate(Decoder *decoder, LogPosition from, LogPosition to);
+
+/* publication_caches.c */
+extern void publication_caches_add(Decoder *decoder, MessageKey key);
+extern void publication_caches_on_commit(Decoder *decoder, const SharedInvalidationMessage *messages,
+										 uint32 count, XLogRecPtr lsn);
+
+/* row_versions.c */
+extern bool row_versions_next(IndexScanDesc scan, TupleTableSlot *slot);
 
 /* There is more than one only until a failed command's memory is freed. */
 static inline Decoder *

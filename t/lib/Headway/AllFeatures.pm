@@ -82,6 +82,7 @@ sub every_feature_runs
 	for my $counter (
 		[ $primary, 'wal_senders', 'early_bytes' ],
 		[ $primary, 'decoding', 'snapshots_deferred' ],
+		[ $primary, 'decoding', 'messages_sent - sends' ],
 		[ $subscriber, 'apply', 'parallel_transactions' ],
 		map { [ $_, 'double_writes', 'pages_written' ] } @nodes)
 	{
@@ -92,7 +93,7 @@ sub every_feature_runs
 	is( $primary->query(
 			"SELECT string_agg(feature, ' ' ORDER BY feature) FROM headway.status
 			WHERE active AND feature <> 'parallel_apply'"),
-		'double_writes early_send hold_async_senders lazy_snapshots',
+		'batch_decoded_output double_writes early_send hold_async_senders lazy_snapshots',
 		"every feature runs $when");
 	return;
 }

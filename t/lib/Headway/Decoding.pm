@@ -25,7 +25,7 @@ use Exporter 'import';
 use Headway::Node;
 use Test::More ();
 
-our @EXPORT = qw(decoding_node create_slots decode same_rows storm @plugins);
+our @EXPORT = qw(decoding_node create_slots decode plugin_options same_rows each_number storm @plugins);
 
 our @plugins = qw(test_decoding pgoutput catalog_probe);
 
@@ -45,7 +45,7 @@ sub decoding_node ($name, %options)
 		max_prepared_transactions => 10,
 		max_replication_slots => 20,
 		dynamic_library_path => "\$libdir:$ENV{RIG_DIR}",
-		output_plugin_libraries => join(', ', @plugins));
+		output_plugin_libraries => join(', ', @plugins, 'wal2json'));
 	return $node;
 }
 
@@ -66,6 +66,20 @@ sub create_slots ($node)
 	return;
 }
 
+=item each_number($count, @statements)
+
+A statement that runs those for each number up to C<$count>, committing after
+each. C<%1$s> stands for the number.
+
+=cut
+
+sub each_number ($count, @statements)
+{
+	return "DO \$\$BEGIN FOR i IN 1..$count LOOP "
+	  . join('', map { "EXECUTE format(\$q\$$_\$q\$, i); COMMIT; " } @statements)
+	  . 'END LOOP; END$$';
+}
+
 =item storm($pairs, $columns = 1)
 
 A statement that creates and drops that many tables, committing after each step.
@@ -75,12 +89,16 @@ A statement that creates and drops that many tables, committing after each step.
 sub storm ($pairs, $columns = 1)
 {
 	my $list = join ', ', map { "c$_ int" } 1 .. $columns;
-	return "DO \$\$BEGIN FOR i IN 1..$pairs LOOP
-		EXECUTE format('CREATE TABLE storm_%s ($list)', i); COMMIT;
-		EXECUTE format('DROP TABLE storm_%s', i); COMMIT; END LOOP; END\$\$";
+	return each_number($pairs, "CREATE TABLE storm_%s ($list)", 'DROP TABLE storm_%s');
 }
 
-sub _plugin_options ($way)
+=item plugin_options($way)
+
+The names and values of the options that the way's plugin gets.
+
+=cut
+
+sub plugin_options ($way)
 {
 	my $plugin = $way->{plugin} // $way->{slot};
 	return (
@@ -91,6 +109,7 @@ sub _plugin_options ($way)
 		$way->{two_phase} ? (two_phase => 'on') : ()) if $plugin eq 'pgoutput';
 	return ('stream-changes' => $way->{stream} ? 'on' : 'off')
 	  if $plugin eq 'test_decoding';
+	return ('format-version' => 2, 'include-xids' => 'on') if $plugin eq 'wal2json';
 	return map { $_ => 'on' } grep { $way->{$_} } qw(stream toggle);
 }
 
@@ -98,7 +117,7 @@ sub _statements ($way)
 {
 	my $arguments = join ', ', "'$way->{slot}'",
 	  $way->{upto} ? "'$way->{upto}'" : 'NULL', 'NULL',
-	  map { "'$_'" } _plugin_options($way);
+	  map { "'$_'" } plugin_options($way);
 	my $columns =
 	  $way->{digest}
 	  ? q{count(*), 0, md5(coalesce(string_agg(pg_lsn_send(lsn) || xidsend(xid) || data, ''), ''))}

@@ -44,16 +44,17 @@ sub set_up ($self)
 {
 	return join ";\n",
 	  "CREATE SCHEMA space; CREATE TYPE mood AS ENUM ('ok')",
-	  'CREATE TABLE probed (value int) WITH (user_catalog_table)',
+	  'CREATE TABLE IF NOT EXISTS probed (value int) WITH (user_catalog_table)',
 	  (map { $self->_table_definition($_) } @tables),
 	  'CREATE PUBLICATION by_schema FOR TABLES IN SCHEMA space WITH (publish = insert)',
 	  'CREATE PUBLICATION by_table FOR TABLE space.t1, space.t2, space.t3';
 }
 
+# A user catalog table stays: once it is dropped, its changes cannot be decoded.
 sub tear_down ($self)
 {
 	return "DROP PUBLICATION by_schema, by_table; DROP SCHEMA $self->{schema} CASCADE;
-		DROP TYPE $self->{type}; DROP TABLE probed";
+		DROP TYPE $self->{type}; DELETE FROM probed";
 }
 
 sub rolls_back_prepared ($self)
