@@ -80,6 +80,14 @@ for my $images (0, 1)
 	$primary->query('DROP TABLE t');
 }
 
+{
+	$primary->query('CHECKPOINT; CREATE UNLOGGED TABLE unlogged AS SELECT 1 AS i');
+	my $path = $primary->path_of('unlogged');
+	$primary->power_cut(loss => 0);
+	unlink "${path}_init" or die "could not remove the init fork: $!";
+	is($primary->refusal, '', 'a cut loses the init fork of a new unlogged table, and keeps its main fork');
+}
+
 my %rollbacks = (
 	'a transaction' => [ 'BEGIN', 'ROLLBACK' ],
 	'a savepoint' => [ 'BEGIN; SAVEPOINT s', 'ROLLBACK TO s' ],

@@ -80,6 +80,7 @@ $node->power_cut(loss => 0);
 File::Path::rmtree(glob "$disk/PG_*");
 is($node->refusal, '', 'a cut that removes a tablespace of dropped tables does not stop the start');
 
+$node->query('DROP TABLESPACE other');
 $node->stop;
 ok(!-e $guard, 'a clean stop takes the guard away');
 $node->use_stock(1);

@@ -20,8 +20,10 @@ my %scripts = (
 	update => [ 6, $change ],
 	vacuum => [ 3, 'VACUUM (FREEZE) T;' ],
 	refill => [ 2, "BEGIN; TRUNCATE T; $fill COMMIT;" ],
+
+	# The second TRUNCATE cuts the files in place, after which stock's SP-GiST remembers lost pages.
 	refill_twice => [
-		2, "BEGIN; TRUNCATE T; $fill SELECT pg_buffercache_evict_relation('T'); TRUNCATE T;
+		2, "BEGIN; TRUNCATE T; $fill SELECT pg_buffercache_evict_relation('T'); TRUNCATE T; REINDEX INDEX T_spgist;
 		\\set rows :rows / 2\n\\set generation :generation + 1\n$fill COMMIT;"
 	],
 	copy => [ 2, "BEGIN; DELETE FROM T; COPY T FROM 'COPY_FILE'; COMMIT;" ],
@@ -46,8 +48,8 @@ sub new
 	for my $name (keys %scripts)
 	{
 		my $script = $scripts{$name}[1] =~ s{COPY_FILE}{$directory/rows}r;
-		$script =~ s/\bT(_brin|_pkey|_scratch|)\b/:table$1/g;
-		my $names = join ', ', map { "'churned_' || :client_id || '$_' AS \"table$_\"" } '', qw(_brin _pkey _scratch);
+		$script =~ s/\bT(_brin|_spgist|_pkey|_scratch|)\b/:table$1/g;
+		my $names = join ', ', map { "'churned_' || :client_id || '$_' AS \"table$_\"" } '', qw(_brin _spgist _pkey _scratch);
 		append_to_file("$directory/$name",
 			"\\set rows random(1, 300)\n\\set generation random(1, 1000000)\nSELECT $names \\gset\n" . ($script =~ s/; /;\n/gr) . "\n");
 	}

@@ -18,7 +18,7 @@ BEGIN
 		CREATE INDEX ON %1$I USING hash (filler);
 		CREATE INDEX ON %1$I USING gin (tags) WITH (gin_pending_list_limit = 64);
 		CREATE INDEX ON %1$I USING gist (spot);
-		CREATE INDEX ON %1$I USING spgist (left(filler, 32));
+		CREATE INDEX %1$s_spgist ON %1$I USING spgist (left(filler, 32));
 		INSERT INTO %1$I SELECT * FROM rows_of(%2$s, %3$s)', name, generation, count);
 END $$;
 
