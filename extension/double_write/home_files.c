@@ -24,8 +24,12 @@
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
-/* Beyond this many files, one call for each file system is cheaper. */
-#define MAX_FILES_TO_SYNC 32
+/*
+ * A trim syncs its files one by one while they are no more than its batches,
+ * within these bounds.  For more, it makes one call for each file system.
+ */
+#define FEW_FILES	4
+#define MANY_FILES	32
 
 /* A segment is named by the tag of its first block. */
 static BufferTag
@@ -196,21 +200,20 @@ home_restore(const BufferTag *tag, const char *page)
 	return offset_of(tag) < size;
 }
 
-/* Calls sync on the file, and closes it.  As in core, a failure is a PANIC unless data_sync_retry is on. */
+/* Calls sync on the file, and closes it.  After a failure, errno is set. */
 static bool
-sync_and_close(int (*sync) (int fd), int fd, const char *path, int elevel)
+sync_and_close(int (*sync) (int fd), int fd)
 {
 	instr_time	start = pgstat_prepare_io_time(track_io_timing);
 	bool		synced;
 
 	pgstat_report_wait_start(WAIT_EVENT_DATA_FILE_SYNC);
 	synced = sync(fd) == 0;
-	close_keeping_errno(fd);
-	if (!synced)
-		return report_file_failure(data_sync_elevel(elevel), "fsync", path);
 	pgstat_report_wait_end();
-	pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_FSYNC, start, 1, 0);
-	return true;
+	close_keeping_errno(fd);
+	if (synced)
+		pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_FSYNC, start, 1, 0);
+	return synced;
 }
 
 /* Syncs a segment, unless it has been dropped: then replay leaves its blocks alone. */
@@ -222,7 +225,7 @@ sync_segment(const BufferTag *segment, int elevel)
 
 	if (fd < 0)
 		return errno == ENOENT || report_file_failure(elevel, "open", path);
-	return sync_and_close(pg_fsync, fd, path, elevel);
+	return sync_and_close(pg_fsync, fd) || report_file_failure(data_sync_elevel(elevel), "fsync", path);
 }
 
 /* What sync_file_system() has dealt with so far. */
@@ -230,9 +233,10 @@ typedef struct SyncedPlaces
 {
 	List	   *directories;	/* the tag of a segment in each */
 	List	   *devices;
+	bool		one_by_one;		/* sync the remaining files themselves */
 } SyncedPlaces;
 
-/* Syncs the file system that holds the segment, unless that has been done. */
+/* Syncs the file system that holds the segment, unless that has been done or cannot be. */
 static bool
 sync_file_system(BufferTag *segment, SyncedPlaces *synced, int elevel)
 {
@@ -260,12 +264,15 @@ sync_file_system(BufferTag *segment, SyncedPlaces *synced, int elevel)
 	if (fd < 0)
 		return errno == ENOENT || report_file_failure(elevel, "open", path);
 	synced->devices = lappend(synced->devices, memcpy(palloc(sizeof(dev_t)), &status.st_dev, sizeof(dev_t)));
-	return sync_and_close(syncfs, fd, path, elevel);
+	if (sync_and_close(syncfs, fd))
+		return true;
+	synced->one_by_one = errno == EINVAL || errno == ENOSYS;
+	return synced->one_by_one ? sync_segment(segment, elevel) : report_file_failure(data_sync_elevel(elevel), "fsync", path);
 }
 
-/* Reads from the log which segments have a page between its tail and end. */
+/* Reads from the log which segments have a page between its tail and end, and counts the batches. */
 static bool
-collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int elevel)
+collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int *batches, int elevel)
 {
 	BatchHeader *batch = palloc(BATCH_DIRECTORY_SIZE(MAX_BATCH_PAGES));
 	LogRing		ring;
@@ -279,6 +286,7 @@ collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int elevel
 					errcode(ERRCODE_DATA_CORRUPTED),
 					errmsg("the double-write log was changed while in use, at position " UINT64_FORMAT, position),
 					errhint("Check the disk that holds pg_wal, and that no other program writes there."));
+		(*batches)++;
 		for (int i = 0; i < batch->page_count; i++)
 		{
 			BufferTag	segment = segment_of(&batch->entries[i].tag);
@@ -298,9 +306,9 @@ home_sync_logged(const LogMarker *marker, uint64 end, int elevel)
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	HASHCTL		control = {.keysize = sizeof(BufferTag),.entrysize = sizeof(BufferTag),.hcxt = scratch};
 	HTAB	   *segments = hash_create("segments to sync", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	bool		synced = collect_segments(marker, end, segments, elevel);
-	bool		are_many = hash_get_num_entries(segments) > MAX_FILES_TO_SYNC;
-	SyncedPlaces places = {NIL, NIL};
+	int			batches = 0;
+	bool		synced = collect_segments(marker, end, segments, &batches, elevel);
+	SyncedPlaces places = {.one_by_one = hash_get_num_entries(segments) <= Max(FEW_FILES, Min(batches, MANY_FILES))};
 	HASH_SEQ_STATUS scan;
 	BufferTag  *segment;
 
@@ -308,7 +316,7 @@ home_sync_logged(const LogMarker *marker, uint64 end, int elevel)
 	while ((segment = hash_seq_search(&scan)) != NULL)
 	{
 		if (synced && enableFsync)
-			synced = are_many ? sync_file_system(segment, &places, elevel) : sync_segment(segment, elevel);
+			synced = places.one_by_one ? sync_segment(segment, elevel) : sync_file_system(segment, &places, elevel);
 	}
 
 	MemoryContextSwitchTo(caller);
