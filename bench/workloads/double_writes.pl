@@ -96,11 +96,11 @@ sub with_wal_chart ($run, $variant)
 	return $result;
 }
 
-my $near_unprotected = { variant => 'on', over => 'unprotected', at_least => 0.9 };
-my $near_stock = { variant => 'on', over => 'off', at_least => 0.9 };
-my %in_all_modes = (disk => $narrow_disk, variants => [qw(off lz4 on unprotected)], targets => [$near_stock]);
-my %by_rate = (%in_all_modes, metrics => [ 'TPS', 'kB of WAL each' ]);
-my %by_time = (%in_all_modes, metrics => [ 'seconds', 'MB of WAL' ], lower_is_better => 1);
+my $near_unprotected = { variant => 'on', over => 'unprotected', at_least => 0.95 };
+my $near_stock = { variant => 'on', over => 'off', at_least => 0.97 };
+my %beside_stock = (disk => $narrow_disk, variants => [qw(off on)], targets => [$near_stock]);
+my %by_rate = (%beside_stock, metrics => [ 'TPS', 'kB of WAL each' ]);
+my %by_time = (%beside_stock, metrics => [ 'seconds', 'MB of WAL' ], lower_is_better => 1);
 
 sub pgbench_workload ($name, $title, $targets, %options)
 {
@@ -111,8 +111,9 @@ sub pgbench_workload ($name, $title, $targets, %options)
 		disk => $options{disk} // $narrow_disk,
 		seconds => $options{seconds},
 		demo => $options{demo},
+		variants => $options{variants} // [qw(off on)],
 		targets => $targets,
-		setup => sub ($run) { load_pgbench($run, protected_node($run, $options{settings}->%*), $run->is_demo ? 30 : 100) },
+		setup => sub ($run) { load_pgbench($run, protected_node($run, $options{settings}->%*), 30) },
 		measure => sub ($run, $variant) {
 			with_wal($run, $variant, sub { $options{chart} ? with_wal_chart($run, $variant) : tpcb($run) });
 		},
@@ -128,27 +129,29 @@ pgbench_workload(
 		{ variant => 'on', over => 'unprotected', metric => 'kB of WAL each', at_most => 1.05 }
 	],
 	settings => { max_wal_size => '64MB' },
-	seconds => 15,
+	variants => [qw(off lz4 on unprotected)],
+	seconds => 3,
 	demo => 1);
 pgbench_workload(
-	'evictions', 'pgbench, 32 clients, 128 MB of buffers', [$near_unprotected],
-	settings => { shared_buffers => '128MB', max_wal_size => '1GB' },
-	seconds => 5);
+	'evictions', 'pgbench, 32 clients, 32 MB of buffers', [$near_stock],
+	settings => { shared_buffers => '32MB', max_wal_size => '1GB' },
+	seconds => 2);
 pgbench_workload(
 	'rare_checkpoints', 'pgbench, 32 clients, rare checkpoints (max_wal_size 10 GB)',
-	[ { variant => 'on', over => 'off', at_least => 0.97 } ],
+	[$near_stock],
 	settings => { max_wal_size => '10GB' },
-	seconds => 6,
+	seconds => 3,
 	chart => 1);
 pgbench_workload(
-	'real_disk', 'pgbench, 32 clients, 128 MB of buffers, max_wal_size 64 MB', [$near_stock],
-	settings => { shared_buffers => '128MB', max_wal_size => '64MB' },
-	seconds => 4,
+	'real_disk', 'pgbench, 32 clients, 32 MB of buffers, max_wal_size 64 MB', [$near_stock],
+	settings => { shared_buffers => '32MB', max_wal_size => '64MB' },
+	seconds => 2,
 	disk => 'real');
 
 sub sysbench ($run, @arguments)
 {
 	my $node = $run->{node};
+	my $cpu_before = $run->cpu_seconds;
 	IPC::Run::run(
 		[
 			qw(sysbench --db-driver=pgsql --pgsql-db=postgres --tables=4 --table-size=250000 --rand-type=uniform),
@@ -156,7 +159,7 @@ sub sysbench ($run, @arguments)
 		],
 		'>&' => \my $output) or die "sysbench failed: $!";
 	my ($transactions, $rate) = $output =~ /transactions: +(\d+) +\(([\d.]+)/;
-	return { TPS => $rate, transactions => $transactions };
+	return { TPS => $rate, transactions => $transactions, cpu_seconds => $run->cpu_seconds - $cpu_before };
 }
 
 for my $test (qw(oltp_write_only oltp_read_write))
@@ -165,8 +168,7 @@ for my $test (qw(oltp_write_only oltp_read_write))
 		%by_rate,
 		name => $test,
 		title => "sysbench $test, 16 threads, 128 MB of buffers",
-		seconds => 4,
-		rounds => 5,
+		seconds => 2,
 		setup => sub ($run) {
 			my $node = protected_node($run, shared_buffers => '128MB', max_wal_size => '1GB');
 			at_full_speed($run, $node, sub { sysbench($run, '--threads=2', $test, 'prepare') });
@@ -176,6 +178,31 @@ for my $test (qw(oltp_write_only oltp_read_write))
 		});
 }
 
+workload(
+	%by_rate,
+	name => 'many_tables',
+	title => 'updates spread over 10,000 tables, 8 clients, 32 MB of buffers',
+	seconds => 2,
+	setup => sub ($run) {
+		my $node = protected_node($run, shared_buffers => '32MB', max_wal_size => '1GB', fsync => 'off');
+		at_full_speed(
+			$run, $node,
+			sub {
+				$node->query(
+					q{DO $$ BEGIN FOR i IN 1..10000 LOOP
+						EXECUTE format('CREATE TABLE t_%s AS SELECT id, 0 AS n, gen_random_uuid() FROM generate_series(1, 90) id', i);
+						COMMIT;
+					END LOOP; END $$; CHECKPOINT});
+			});
+		$node->set(fsync => 'on');
+		$run->{script} = PostgreSQL::Test::Utils::tempdir() . '/update';
+		PostgreSQL::Test::Utils::append_to_file($run->{script}, "\\set t random(1, 10000)\nUPDATE t_:t SET n = n + 1 WHERE id = 1;\n");
+	},
+	measure => sub ($run, $variant) {
+		with_wal($run, $variant,
+			sub { pgbench($run->{node}, qw(--no-vacuum --client=8), "--file=$run->{script}", '--time=' . $run->seconds) });
+	});
+
 sub seconds_of ($code)
 {
 	my $start = time;
@@ -183,7 +210,7 @@ sub seconds_of ($code)
 	return { seconds => time - $start };
 }
 
-my $fill = 'SELECT i, md5(i::text) || md5((-i)::text), 0 FROM generate_series(1, 1000000) i';
+my $fill = 'SELECT i, md5(i::text) || md5((-i)::text), 0 FROM generate_series(1, ROWS) i';
 
 sub bulk_workload ($name, $title, $prepare, $statement)
 {
@@ -194,7 +221,7 @@ sub bulk_workload ($name, $title, $prepare, $statement)
 		setup => sub ($run) {
 			$run->{file} = PostgreSQL::Test::Utils::tempdir() . '/rows';
 			protected_node($run, shared_buffers => '128MB', max_wal_size => '1GB')
-			  ->query("CREATE TABLE t (id int, filler text, value int); COPY ($fill) TO '$run->{file}'");
+			  ->query("CREATE TABLE t (id int, filler text, value int); COPY (@{[ $fill =~ s/ROWS/500000/r ]}) TO '$run->{file}'");
 		},
 		measure => sub ($run, $variant) {
 			my ($node, $copy) = ($run->{node}, "COPY t FROM '$run->{file}'");
@@ -203,42 +230,81 @@ sub bulk_workload ($name, $title, $prepare, $statement)
 		});
 }
 
-bulk_workload('copy', 'COPY of a million rows', 'TRUNCATE t', 'LOAD');
-bulk_workload('vacuum', 'VACUUM of a million rows, a tenth of them dead', 'TRUNCATE t; LOAD; DELETE FROM t WHERE id % 10 = 0', 'VACUUM t');
+bulk_workload('copy', 'COPY of 500,000 rows', 'TRUNCATE t', 'LOAD');
+bulk_workload('vacuum', 'VACUUM of 500,000 rows, a tenth of them dead', 'TRUNCATE t; LOAD; DELETE FROM t WHERE id % 10 = 0', 'VACUUM t');
 
-workload(
-	%by_time,
+# The standby is at its defaults, and replays what the work has written while it was stopped.
+sub replay_workload (%workload)
+{
+	my ($load, $work, $standby_settings) = delete @workload{qw(load work standby_settings)};
+	return workload(
+		%by_time,
+		setup => sub ($run) {
+			my $primary = protected_node($run, shared_buffers => '512MB', max_wal_size => '4GB', wal_keep_size => '1GB');
+			at_full_speed($run, $primary, sub { $load->($primary); $primary->backup('backup') });
+			my $standby = $run->{standby} = $run->node('standby');
+			$standby->init_from_backup($primary, 'backup', has_streaming => 1);
+			$standby->configure(%$standby_settings);
+			$standby->start;
+		},
+		measure => sub ($run, $variant) {
+			my ($primary, $standby) = $run->@{qw(node standby)};
+			protect($run, $variant);
+			at_full_speed(
+				$run, $standby,
+				sub {
+					$primary->wait_for_catchup($standby);
+					$standby->query('CHECKPOINT');
+					$standby->restart;
+					$standby->query('SELECT pg_wal_replay_pause()');
+				});
+			my $start = $primary->lsn('insert');
+			at_full_speed($run, $primary, sub { $work->($primary) });
+			my $end = $primary->lsn('flush');
+			$standby->wait_until("SELECT pg_last_wal_receive_lsn() >= '$end'");
+
+			my $result = seconds_of(
+				sub {
+					$standby->query(
+						"DO \$\$ BEGIN PERFORM pg_wal_replay_resume();
+						WHILE pg_last_wal_replay_lsn() < '$end' LOOP COMMIT; PERFORM pg_sleep(0.002); END LOOP; END \$\$;"
+						  . ($workload{restartpoint} ? 'CHECKPOINT' : ''));
+				});
+			expect_equal('double writes ran',
+				$standby->query("SELECT active FROM headway.status WHERE feature = 'double_writes'") eq 't', $variant eq 'on');
+			return { %$result, 'MB of WAL' => $primary->query("SELECT pg_lsn '$end' - '$start'") / 1e6 };
+		},
+		%workload);
+}
+
+replay_workload(
 	name => 'replay',
-	title => "a standby replays 10,000 pgbench transactions, 32 MB of buffers, and a restartpoint",
-	setup => sub ($run) {
-		my $primary = protected_node($run, shared_buffers => '256MB', max_wal_size => '1GB', wal_keep_size => '1GB');
-		load_pgbench($run, $primary, 10);
-		$primary->backup('backup');
-		my $standby = $run->{standby} = $run->node('standby');
-		$standby->init_from_backup($primary, 'backup', has_streaming => 1);
-		$standby->configure(shared_buffers => '32MB');
-		$standby->start;
+	title => 'a standby replays 4,000 pgbench transactions, 32 MB of buffers, and a restartpoint',
+	restartpoint => 1,
+	standby_settings => { shared_buffers => '32MB' },
+	load => sub ($primary) { pgbench($primary, qw(--initialize --init-steps=dtGvp --scale=10)) },
+	work => sub ($primary) {
+		pgbench($primary, qw(--no-vacuum --protocol=prepared --client=2 --transactions=2000));
+		$primary->query('CHECKPOINT');
+	});
+replay_workload(
+	name => 'cold_replay',
+	title => 'a standby replays 10,000 random updates of a table that is not cached, 1 ms reads',
+	disk => { read_ms => 1 },
+	targets => [ { variant => 'on', over => 'off', metric => 'seconds', at_most => 1.25 } ],
+	standby_settings => {},
+	load => sub ($primary) {
+		$primary->query(
+			"CREATE TABLE t (id int PRIMARY KEY, value int, filler char(700)) WITH (fillfactor = 80);
+			INSERT INTO t SELECT i, 0, '' FROM generate_series(1, 150000) i; VACUUM FREEZE t");
 	},
-	measure => sub ($run, $variant) {
-		my ($primary, $standby) = $run->@{qw(node standby)};
-		protect($run, $variant, $_) for $standby, $primary;
-		$primary->wait_for_catchup($standby);
-		$standby->query('CHECKPOINT; SELECT pg_wal_replay_pause()');
-		my $start = $primary->lsn('insert');
-		at_full_speed($run, $primary, sub {
-			pgbench($primary, qw(--no-vacuum --protocol=prepared --client=2 --transactions=5000));
-			$primary->query('CHECKPOINT');
-		});
-		my $end = $primary->lsn('flush');
-		$standby->wait_until("SELECT pg_last_wal_receive_lsn() >= '$end'");
-		my $result = seconds_of(
-			sub {
-				$standby->query('SELECT pg_wal_replay_resume()');
-				$standby->wait_until("SELECT pg_last_wal_replay_lsn() >= '$end'");
-				$standby->query('CHECKPOINT');
-			});
-		expect_equal('double writes ran', $standby->counter('double_writes', 'pages_written') > 0, 1) if $variant eq 'on';
-		return { %$result, 'MB of WAL' => $primary->query("SELECT pg_lsn '$end' - '$start'") / 1e6 };
+	work => sub ($primary) {
+		$primary->query(
+			q{SET synchronous_commit = off;
+			DO $$ DECLARE chosen int; BEGIN FOR i IN 1..10000 LOOP
+				chosen = random(1, 150000); UPDATE t SET value = i WHERE id = chosen; COMMIT;
+			END LOOP; END $$;
+			RESET synchronous_commit; UPDATE t SET value = 0 WHERE id = 1});
 	});
 
 workload(
@@ -248,9 +314,10 @@ workload(
 	no_gains => 1,
 	metrics => [ 'seconds', 'pages', 'MB of log' ],
 	variants => ['on'],
+	rounds => 1,
 	setup => sub ($run) {
 		my $node = protected_node($run, shared_buffers => '16MB', max_wal_size => '4GB');
-		at_full_speed($run, $node, sub { $node->query("CREATE TABLE t (id, filler, value) AS $fill") });
+		at_full_speed($run, $node, sub { $node->query("CREATE TABLE t (id, filler, value) AS " . $fill =~ s/ROWS/1000000/r) });
 	},
 	measure => sub ($run, $variant) {
 		my $node = $run->{node};
@@ -269,5 +336,33 @@ workload(
 		  $node->log_of(sub { $node->start }) =~ /restored (\d+) pages from (\d+) kB .* in (\d+) ms/;
 		return { seconds => $milliseconds / 1000, pages => $pages, 'MB of log' => $kilobytes / 1024 };
 	});
+
+# The scan's cost goes by the number of records, so these are as small as an OLTP load's.
+for my $gigabytes (1, 10)
+{
+	next if $gigabytes > 1 && ($ENV{ONLY} // '') !~ /scan_$gigabytes/;
+	workload(
+		name => "scan_${gigabytes}_gb",
+		title => "the scan for drops before the replay of $gigabytes GB of WAL",
+		disk => 'real',
+		no_gains => 1,
+		metrics => [ 'seconds', 'seconds of replay' ],
+		variants => ['on'],
+		rounds => 1,
+		setup => sub ($run) { protected_node($run, max_wal_size => '100GB', fsync => 'off') },
+		measure => sub ($run, $variant) {
+			my $node = $run->{node};
+			protect($run, $variant);
+			my $start = $node->lsn('insert');
+			$node->query('CREATE TABLE t (id int, filler text)');
+			$node->query("DELETE FROM t; VACUUM (TRUNCATE off) t; INSERT INTO t SELECT i, repeat('x', 100) FROM generate_series(1, 500000) i")
+			  until $node->query("SELECT pg_current_wal_insert_lsn() - '$start' >= $gigabytes * 2^30") eq 't';
+			$node->stop('immediate');
+			my $log = $node->log_of(sub { $node->start });
+			my ($milliseconds) = $log =~ /truncated files in \d+ kB of WAL in (\d+) ms/;
+			my ($replay) = $log =~ /redo done .* elapsed: ([\d.]+) s/;
+			return { seconds => $milliseconds / 1000, 'seconds of replay' => $replay };
+		});
+}
 
 1;
