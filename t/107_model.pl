@@ -1,4 +1,5 @@
-# Spin explores every state of t/model/early_send.pml.
+# Spin explores every state of t/model/early_send.pml, and finds the fault that
+# each protection prevents once that is taken out.
 use strict;
 use warnings FATAL => 'all';
 
@@ -9,24 +10,43 @@ use Test::More;
 
 my $model = abs_path('t/model/early_send.pml');
 
-sub verdict
+# Takes the model's macros.  Returns the assertion that fails, or 'nothing'.
+sub what_breaks
 {
-	my @switches = @_;
+	my @macros = @_;
 	my $directory = PostgreSQL::Test::Utils::tempdir();
 	my $output;
-	for my $command ([ 'spin', @switches, '-a', $model ], [qw(gcc -O1 -w -DSAFETY -o pan pan.c)], [qw(timeout 300 ./pan -m1000000)])
+	for my $command (
+		[ 'spin', (map { "-D$_" } @macros), '-a', $model ],
+		[qw(gcc -O1 -w -DSAFETY -DNOREDUCE -o pan pan.c)],
+		[ "$directory/pan", qw(-m10000 -n) ])
 	{
 		IPC::Run::run($command, '>&' => \$output, init => sub { chdir $directory or die $! })
 		  or die "@$command failed: $output";
 	}
 	note $output =~ /^(.*states, stored.*)$/m;
-	return $output;
+	return $1 if $output =~ /assertion violated (\w+)/;
+	return $output =~ /errors: 0/ && $output !~ /Search not completed|max search depth too small/ ? 'nothing' : $output;
 }
 
-my $whole = verdict();
-like($whole, qr/errors: 0/, 'the protocol keeps its promises');
-unlike($whole, qr/Search not completed|max search depth too small/, 'in every state');
-like(verdict('-DNO_LIMIT'), qr/assertion violated .*replayed/, 'without the limit, a standby replays what was lost');
-like(verdict('-DNO_FENCE'), qr/assertion violated .*length/, 'without the fence, an election loses a commit');
+is(what_breaks(), 'nothing', 'the protocol keeps its promises in every state');
+is(what_breaks('LEAD=2', $ENV{FULL_RUN} ? () : 'CUTS=0'), 'nothing', 'also with a longer lead');
+
+for (
+	[ 'the replay limit', qw(can_follow|rewind_is_sound NO_LIMIT) ],
+	[ 'the bound on the lead', qw(can_follow|election_keeps_commits NO_LEAD CUTS=0) ],
+	[ 'padding', qw(election_keeps_commits NO_PADDING CUTS=0) ],
+	[ 'padding at a promotion', qw(election_keeps_commits NO_PADDING_AT_PROMOTION CUTS=0) ],
+	[ 'zeroing after a difference', qw(one_history NO_ZEROING LEAD=2 CUTS=0) ],
+	[ 'doubting WAL before a fork', qw(can_follow NO_DOUBT_BEFORE_FORK) ],
+	[ 'catch-up only from more WAL', qw(election_keeps_commits NO_LENGTH_CHECK) ],
+	[ 'refusing to replace confirmed WAL', qw(can_follow|rewind_is_sound NO_REFUSAL LEAD=2 CUTS=0) ],
+	[ 'hanging up on followers', qw(can_follow NO_HANG_UP) ],
+	[ 'the shared position', qw(rewind_is_sound NO_SHARED_POSITION) ],
+	[ "the shared position of the source's history", qw(rewind_is_sound NO_SOURCE_HISTORY) ])
+{
+	my ($protection, $assertion, @macros) = @$_;
+	like(what_breaks(@macros), qr/^($assertion)$/, "without $protection, it does not");
+}
 
 done_testing();
