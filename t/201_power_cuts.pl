@@ -2,6 +2,9 @@
 # primaries, on standbys at their defaults, on standbys that have just been
 # promoted, and during recovery, with backups, rewinds and changes of mode
 # between them.  A stock standby that never loses power is the oracle.
+#
+# CLUSTER_BUILD=released plays the rounds on 0.1.0, with double writes set on its
+# standbys, and goes on after each fault.
 use strict;
 use warnings FATAL => 'all';
 
@@ -25,19 +28,21 @@ my %small = (
 	max_standby_streaming_delay => -1,
 	jit => 'off');
 my %happened;
+my $released = ($ENV{CLUSTER_BUILD} // '') eq 'released';
+my %build = $released ? (install_path => $ENV{RELEASED_PREFIX}, preload => 1) : ();
 
 # Leaves a standby at its default mode, unless the run is to show what double writes prevent.
 sub as_standby
 {
 	my ($cluster, $node) = @_;
-	$node->configure('pg_headway.torn_page_protection' => $cluster->{mode} eq 'off' ? 'off' : 'full_pages');
+	$node->configure('pg_headway.torn_page_protection' => $cluster->{mode} eq 'off' || $released ? $cluster->{mode} : 'full_pages');
 	return $cluster->{standby} = $node;
 }
 
 sub new_cluster
 {
 	my ($name, %settings) = @_;
-	my $primary = Headway::DoubleWriter->launch($name, %small, %settings);
+	my $primary = Headway::DoubleWriter->launch($name, new => \%build, %small, %settings);
 	my $cluster = {
 		mode => $settings{'pg_headway.torn_page_protection'} // 'double_writes',
 		primary => $primary,
@@ -48,7 +53,7 @@ sub new_cluster
 	$primary->query('CHECKPOINT');
 	return $cluster if $settings{wal_level};
 
-	as_standby($cluster, $primary->new_standby("${name}_standby", disk => { power_cuts => 1 }))->start;
+	as_standby($cluster, $primary->new_standby("${name}_standby", disk => { power_cuts => 1 }, %build))->start;
 	$cluster->{oracle} = $primary->new_standby("${name}_oracle", stock => 1);
 	$cluster->{oracle}->configure(shared_buffers => '32MB', fsync => 'off');
 	$cluster->{oracle}->start;
@@ -58,7 +63,7 @@ sub new_cluster
 sub discard
 {
 	my ($cluster) = @_;
-	$_->stop('immediate'), $_->clean_node for grep { defined } @$cluster{qw(oracle standby primary)};
+	$_->kill_all, $_->clean_node for grep { defined } @$cluster{qw(oracle standby primary)};
 	return;
 }
 
@@ -157,7 +162,7 @@ sub restore_standby
 	my ($cluster, $seed) = @_;
 	my $old = $cluster->{standby};
 	start_load($cluster, $seed);
-	my $new = $old->new_standby("restored_$seed", disk => { power_cuts => 1 });
+	my $new = $old->new_standby("restored_$seed", disk => { power_cuts => 1 }, %build);
 	stop_load($cluster);
 	$old->stop('immediate');
 	$old->clean_node;
@@ -265,8 +270,9 @@ for my $kind (@kinds)
 			discard($cluster) if $cluster;
 			$cluster = new_cluster("${name}_$seed", @settings);
 		}
-		is(problems_of_round($cluster, $seed), '', "$name: all is whole after round $seed")
-		  or die "stopping at the first damage; SEEDS=$seed repeats the round";
+		next if is(problems_of_round($cluster, $seed), '', "$name: all is whole after round $seed");
+		die "stopping at the first damage; SEEDS=$seed repeats the round" unless $released;
+		$age = 0;
 	}
 	discard($cluster) if $cluster;
 }

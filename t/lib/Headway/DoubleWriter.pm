@@ -8,11 +8,12 @@ use parent 'Headway::Node';
 
 use Headway::Files;
 
-# Takes settings, and "init" for the options of init.  Returns a running node.
+# Takes settings, "new" for the options of new, and "init" for those of init.
+# Returns a running node.
 sub launch
 {
 	my ($class, $name, %settings) = @_;
-	my $self = $class->new($name, disk => { power_cuts => 1 });
+	my $self = $class->new($name, disk => { power_cuts => 1 }, %{ delete $settings{new} // {} });
 	$self->init(allows_streaming => 1, %{ delete $settings{init} // {} });
 	$self->configure(
 		'pg_headway.torn_page_protection' => 'double_writes',
