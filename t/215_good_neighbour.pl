@@ -12,7 +12,7 @@ my $primary = Headway::DoubleWriter->launch(
 	'primary',
 	shared_buffers => '64MB',
 	bgwriter_lru_maxpages => 0,
-	'pg_headway.double_write_log_size' => '1MB',
+	'pg_headway.double_write_log_size' => '4MB',
 	wal_keep_size => '1GB');
 
 # The sum of a column of pg_stat_io for relations, once the helpers have reported.
@@ -48,10 +48,10 @@ for my $paced (1, 0)
 	ok($paced ? $writebacks >= 2 * 1000 : $writebacks == 0, 'and writeback follows checkpoint_flush_after');
 }
 
+my $each_table = q{DO $$ BEGIN FOR i IN 1..200 LOOP EXECUTE format('STATEMENT', i); END LOOP; END $$;};
+$primary->query($each_table =~ s/STATEMENT/CREATE TABLE many_%s AS SELECT gen_random_uuid() a FROM generate_series(1, 150)/r);
+my $round = ($each_table =~ s/STATEMENT/UPDATE many_%s SET a = gen_random_uuid()/r) . 'SELECT FROM pg_buffercache_evict_all();';
 {
-	my $each_table = q{DO $$ BEGIN FOR i IN 1..200 LOOP EXECUTE format('STATEMENT', i); END LOOP; END $$;};
-	$primary->query($each_table =~ s/STATEMENT/CREATE TABLE many_%s AS SELECT gen_random_uuid() a FROM generate_series(1, 150)/r);
-	my $round = ($each_table =~ s/STATEMENT/UPDATE many_%s SET a = gen_random_uuid()/r) . 'SELECT FROM pg_buffercache_evict_all();';
 	my ($syncs, %counted) = io_of('fsyncs', $round x 8 . 'CHECKPOINT');
 	cmp_ok($counted{pages_written}, '>', 8 * 200, 'many tables are written many times');
 	cmp_ok($syncs, '<=', 3 * 200 + $counted{batches}, 'with at most three syncs a table, and one a batch');
@@ -124,7 +124,7 @@ for my $paced (1, 0)
 }
 
 $primary->inject_fault(path => '*', on => 'sync', action => 'EINVAL');
-$primary->query('UPDATE t SET id = id; SELECT FROM pg_buffercache_evict_all(); DROP TABLE t; CHECKPOINT');
+$primary->query("$round $round UPDATE t SET id = id; SELECT FROM pg_buffercache_evict_all(); DROP TABLE t; CHECKPOINT");
 $primary->stop('immediate');
 $primary->start;
 $primary->restart;

@@ -60,6 +60,41 @@ logged() {
 	fi
 }
 
+debian_mirror() {
+	# shellcheck disable=SC2016  # apt expands these
+	apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Created-By: Packages' | sed -n 1p
+}
+
+# apt_in_suite DIRECTORY deb|deb-src SUITE ARGUMENT...: runs apt-get for one of
+# Debian's suites, in DIRECTORY/downloads.  Its private state needs no root, and
+# leaves the system's alone.
+apt_in_suite() {
+	local scratch=$1 type=$2 suite=$3
+	shift 3
+	local mirror options=(
+		-o "Dir::Etc::SourceList=$scratch/sources.list"
+		-o "Dir::Etc::SourceParts=$scratch/parts"
+		-o "Dir::State::Lists=$scratch/lists"
+		-o "Dir::Cache=$scratch/cache"
+		-o "APT::Sandbox::User=$(id -un)"
+	)
+	command -v apt-get || return
+	mirror=$(debian_mirror)
+	if [ -z "$mirror" ] && is_root; then
+		apt-get update
+		mirror=$(debian_mirror)
+	fi
+	if [ -z "$mirror" ]; then
+		echo "apt knows no Debian mirror; on Debian, run apt-get update"
+		return 1
+	fi
+	mkdir -p "$scratch"/{parts,lists/partial,cache/archives/partial,downloads}
+	echo "$type [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
+		>"$scratch/sources.list"
+	apt-get "${options[@]}" --error-on=any update &&
+		(cd "$scratch/downloads" && apt-get "${options[@]}" "$@")
+}
+
 # Keeps the build inside the checkout unless the servers' user cannot reach it
 # there, or its path holds characters that PostgreSQL's makefiles cannot take.
 default_build_dir() {

@@ -67,40 +67,9 @@ scratch=$(mktemp -d "$BUILD_DIR/downloads/partial.XXXXXX")
 trap 'rm -rf "$scratch"' EXIT
 log=$BUILD_DIR/logs/fetch-$package.log
 
-debian_mirror() {
-	# shellcheck disable=SC2016  # apt expands these
-	apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Created-By: Packages' | sed -n 1p
-}
-
-# A private apt state needs no root, and leaves the system's alone.
-fetch_with_apt() {
-	local mirror options=(
-		-o "Dir::Etc::SourceList=$scratch/sources.list"
-		-o "Dir::Etc::SourceParts=$scratch/parts"
-		-o "Dir::State::Lists=$scratch/lists"
-		-o "Dir::Cache=$scratch/cache"
-		-o "APT::Sandbox::User=$(id -un)"
-	)
-	command -v apt-get || return
-	mirror=$(debian_mirror)
-	if [ -z "$mirror" ] && is_root; then
-		apt-get update
-		mirror=$(debian_mirror)
-	fi
-	if [ -z "$mirror" ]; then
-		echo "apt knows no Debian mirror; on Debian, run apt-get update"
-		return 1
-	fi
-	mkdir -p "$scratch"/{parts,lists/partial,cache/archives/partial,source}
-	echo "deb-src [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
-		>"$scratch/sources.list"
-	apt-get "${options[@]}" --error-on=any update &&
-		(cd "$scratch/source" && apt-get "${options[@]}" source --tar-only --download-only "$package")
-}
-
 say "Fetching the source of $package"
-if fetch_with_apt >"$log" 2>&1; then
-	download=$(find "$scratch/source" -name "${package}_*.orig.tar.*" ! -name '*.asc')
+if apt_in_suite "$scratch" deb-src "$suite" source --tar-only --download-only "$package" >"$log" 2>&1; then
+	download=$(find "$scratch/downloads" -name "${package}_*.orig.tar.*" ! -name '*.asc')
 else
 	download=$scratch/${package}_$version.orig.tar
 	if ! curl --fail --silent --show-error --location --output "$download" "$url" >>"$log" 2>&1; then

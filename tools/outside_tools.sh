@@ -43,7 +43,7 @@ from_debian=(etcd-server prometheus prometheus-postgres-exporter postgresql-{,cl
 outside=$BUILD_DIR/outside
 
 if [ "$(cat "$outside/installed" 2>/dev/null)" = "${from_pypi[*]} ${from_debian[*]}" ]; then
-	exit
+	exec "$ROOT/tools/pgbackrest.sh"
 fi
 
 # Unpacked and not installed, since installing would start them as services.
@@ -59,3 +59,4 @@ install_all() {
 rm -rf "$outside"
 logged "$BUILD_DIR/logs/outside.log" "Installing ${from_pypi[*]} ${from_debian[*]}" install_all
 echo "${from_pypi[*]} ${from_debian[*]}" >"$outside/installed"
+"$ROOT/tools/pgbackrest.sh"

@@ -157,7 +157,7 @@ extern void log_file_append(const LogRing *ring, BatchHeader *batch);
 /* home_files.c */
 extern bool home_write_staged(const uint64 *numbers, int count, int elevel);
 extern bool home_restore(const BufferTag *tag, const char *page);
-extern bool home_sync_logged(const LogMarker *marker, uint64 end, int elevel);
+extern bool home_sync_logged(const LogMarker *marker, uint64 end, bool is_checkpoint, int elevel);
 
 /* bulk_load.c */
 extern void bulk_load_init(void);

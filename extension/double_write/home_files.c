@@ -24,12 +24,8 @@
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
-/*
- * A trim syncs its files one by one while they are no more than its batches,
- * within these bounds.  For more, it makes one call for each file system.
- */
-#define FEW_FILES	4
-#define MANY_FILES	32
+/* A trim of more files than this syncs their file systems instead. */
+#define MANY_FILES 64
 
 /* A segment is named by the tag of its first block. */
 static BufferTag
@@ -270,9 +266,9 @@ sync_file_system(BufferTag *segment, SyncedPlaces *synced, int elevel)
 	return synced->one_by_one ? sync_segment(segment, elevel) : report_file_failure(data_sync_elevel(elevel), "fsync", path);
 }
 
-/* Reads from the log which segments have a page between its tail and end, and counts the batches. */
+/* Reads from the log which segments have a page between its tail and end. */
 static bool
-collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int *batches, int elevel)
+collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int elevel)
 {
 	BatchHeader *batch = palloc(BATCH_DIRECTORY_SIZE(MAX_BATCH_PAGES));
 	LogRing		ring;
@@ -286,7 +282,6 @@ collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int *batch
 					errcode(ERRCODE_DATA_CORRUPTED),
 					errmsg("the double-write log was changed while in use, at position " UINT64_FORMAT, position),
 					errhint("Check the disk that holds pg_wal, and that no other program writes there."));
-		(*batches)++;
 		for (int i = 0; i < batch->page_count; i++)
 		{
 			BufferTag	segment = segment_of(&batch->entries[i].tag);
@@ -298,17 +293,21 @@ collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int *batch
 	return true;
 }
 
-/* Syncs every segment that has a page in the log between its tail and end. */
+/*
+ * Syncs every segment that has a page in the log between its tail and end.
+ *
+ * A checkpoint does that file by file, as stock's does.  Trims can come many
+ * times as often, so they must not make a call for each of many files.
+ */
 bool
-home_sync_logged(const LogMarker *marker, uint64 end, int elevel)
+home_sync_logged(const LogMarker *marker, uint64 end, bool is_checkpoint, int elevel)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "double-write trim", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	HASHCTL		control = {.keysize = sizeof(BufferTag),.entrysize = sizeof(BufferTag),.hcxt = scratch};
 	HTAB	   *segments = hash_create("segments to sync", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	int			batches = 0;
-	bool		synced = collect_segments(marker, end, segments, &batches, elevel);
-	SyncedPlaces places = {.one_by_one = hash_get_num_entries(segments) <= Max(FEW_FILES, Min(batches, MANY_FILES))};
+	bool		synced = collect_segments(marker, end, segments, elevel);
+	SyncedPlaces places = {.one_by_one = is_checkpoint || hash_get_num_entries(segments) <= MANY_FILES};
 	HASH_SEQ_STATUS scan;
 	BufferTag  *segment;
 

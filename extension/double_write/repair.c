@@ -113,7 +113,7 @@ restore_from_log(const LogMarker *marker, XLogRecPtr wal_end)
 	restored = restore_pages(&ring, marker->tail, scan.end, batch);
 	close(ring.fd);
 	pfree(batch);
-	home_sync_logged(marker, scan.end, FATAL);
+	home_sync_logged(marker, scan.end, true, FATAL);
 
 	double_write_count(PAGES_RESTORED, restored);
 	ereport(LOG,

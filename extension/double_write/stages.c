@@ -209,13 +209,13 @@ store_marker(const LogMarker *marker, int elevel)
 
 /* Moves the given marker's tail past all that is home, once that is durable. */
 static bool
-sync_home(LogMarker *marker, int elevel)
+sync_home(LogMarker *marker, bool is_checkpoint, int elevel)
 {
 	uint64		home = read_progress().home;
 
 	if (home == marker->tail)
 		return true;
-	if (!home_sync_logged(marker, home, elevel))
+	if (!home_sync_logged(marker, home, is_checkpoint, elevel))
 		return false;
 	marker->tail = home;
 	double_write_count(LOG_TRIMS, 1);
@@ -229,7 +229,7 @@ run_trim_stage(int elevel)
 	Progress	progress = read_progress();
 
 	return !stages->live || progress.home == progress.marker.tail ||
-		(sync_home(&progress.marker, elevel) && store_marker(&progress.marker, elevel));
+		(sync_home(&progress.marker, false, elevel) && store_marker(&progress.marker, elevel));
 }
 
 static bool
@@ -306,7 +306,7 @@ stages_checkpoint(XLogRecPtr redo, XLogRecPtr previous_redo)
 	marker = read_progress().marker;
 	marker.redo = redo;
 	marker.previous_redo = previous_redo;
-	sync_home(&marker, ERROR);
+	sync_home(&marker, true, ERROR);
 	store_marker(&marker, ERROR);
 	LWLockRelease(double_write_locks.trim);
 }

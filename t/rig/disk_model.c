@@ -468,24 +468,50 @@ close(int fd)
 	return REAL(close) (fd);
 }
 
-static void
-delay_read(int fd)
+static bool
+reads_slowly(int fd)
 {
-	if (modelled(fd) && control->read_nanoseconds > 0 && fnmatch("base/*", files[fd].path, 0) == 0)
-		sleep_until(now() + control->read_nanoseconds);
+	return modelled(fd) && control->read_nanoseconds > 0 && fnmatch("base/*", files[fd].path, 0) == 0;
+}
+
+/* When the block was prefetched, or 0. */
+static atomic_ullong *
+prefetched_at(int fd, off_t offset)
+{
+	return &control->prefetched_at[(files[fd].inode * 40503 + offset / 8192) % PREFETCH_SLOTS];
+}
+
+/* A read ends one delay after it began, or after its first block was prefetched. */
+static void
+delay_read(int fd, off_t offset)
+{
+	if (reads_slowly(fd))
+	{
+		uint64_t	began = atomic_exchange(prefetched_at(fd, offset), 0);
+
+		sleep_until((began ? began : now()) + control->read_nanoseconds);
+	}
+}
+
+int
+posix_fadvise(int fd, off_t offset, off_t length, int advice)
+{
+	if (advice == POSIX_FADV_WILLNEED && reads_slowly(fd))
+		atomic_store(prefetched_at(fd, offset), now());
+	return REAL(posix_fadvise) (fd, offset, length, advice);
 }
 
 ssize_t
 pread(int fd, void *data, size_t length, off_t offset)
 {
-	delay_read(fd);
+	delay_read(fd, offset);
 	return REAL(pread) (fd, data, length, offset);
 }
 
 ssize_t
 preadv(int fd, const struct iovec *vector, int count, off_t offset)
 {
-	delay_read(fd);
+	delay_read(fd, offset);
 	return REAL(preadv) (fd, vector, count, offset);
 }
 

@@ -58,6 +58,8 @@ typedef struct Fault
 	atomic_long fired;
 } Fault;
 
+#define PREFETCH_SLOTS 65536
+
 typedef struct Control
 {
 	bool		power_cuts;
@@ -65,6 +67,7 @@ typedef struct Control
 	uint64_t	read_nanoseconds;	/* for each read of a relation */
 	uint64_t	bytes_per_second;	/* 0 for no limit */
 	atomic_ullong queue_empty_at;
+	atomic_ullong prefetched_at[PREFETCH_SLOTS];	/* by a hash of file and block */
 	atomic_bool power_off;
 	atomic_int	first_fault;	/* those before it are cleared */
 	atomic_int	next_fault;
