@@ -28,8 +28,9 @@ is($primary->query("SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'INSE
 is($_->rows, '', 'the row is not visible on the ' . $_->name) for $primary, $standby, $cascade;
 my $flushed = $primary->lsn('flush');
 is($standby->query("SELECT pg_last_wal_receive_lsn() > '$flushed', pg_last_wal_replay_lsn() <= '$flushed'"),
-	't|t', 'the standby reports its tail, and has not replayed it');
-is($cascade->query("SELECT pg_last_wal_receive_lsn() <= '$flushed'"), 't', 'nor passed it on');
+	't|t', 'the standby reports the unconfirmed WAL, and has not replayed it');
+$cascade->wait_until("SELECT pg_last_wal_receive_lsn() > '$flushed'");
+is($cascade->query("SELECT pg_last_wal_replay_lsn() <= '$flushed'"), 't', 'nor has a cascade that it passes it to');
 is( $primary->query(
 		"SELECT bool_and(greatest(sent_lsn, write_lsn, flush_lsn, restart_lsn) <= '$flushed')
 		FROM pg_stat_replication, pg_replication_slots"),
@@ -42,7 +43,7 @@ for my $method (qw(fetch stream))
 	$copy->init_from_backup($standby, $method);
 	unlink $copy->data_dir . '/standby.signal';
 	$copy->start;
-	is($copy->rows, '', "nor put it in a backup with -X $method");
+	is($copy->rows, '', "a backup with -X $method leaves it out");
 	$copy->stop;
 }
 
@@ -51,6 +52,15 @@ $standby->wait_until('TABLE t', 'stalled');
 $cascade->wait_until('TABLE t', 'stalled');
 $primary->wait_until("SELECT restart_lsn > '$flushed' FROM pg_replication_slots");
 pass('the confirmation releases it everywhere');
+
+$primary->start_segment($standby);
+$primary->commit_unflushed('short', $standby);
+$flushed = $primary->lsn('flush');
+my $long = $primary->in_background("SELECT pg_logical_emit_message(false, '', repeat('x', 300000), true)");
+$standby->wait_until("SELECT synced_lsn - '$flushed' >= 65536 FROM headway.wal_receiver");
+is($standby->query("SELECT synced_lsn - '$flushed' FROM headway.wal_receiver"), 65536, 'the lead is a sixteenth of a segment');
+$primary->finish_commits;
+$long->finish;
 
 sub run_ledger
 {
@@ -82,6 +92,21 @@ run_ledger(
 		$primary->wait_until_early($standby);
 	});
 
+# The primary's flushes are the slower, so the standby nearly always has unconfirmed WAL.
+$primary->set(synchronous_standby_names => 'ANY 1 (standby, other)');
+$primary->set_disk(power_cuts => 1, sync_ms => 50);
+$ledger->start($primary);
+for my $attempt (1 .. 3)
+{
+	$primary->wait_until_early($standby);
+	$ledger->wait_for_commits(10);
+	$standby->stop;
+	ok(!-e $standby->state_file('replay_limit.required'), "a standby that stops under load needs no limit, attempt $attempt");
+	$standby->start;
+}
+$ledger->stop;
+$primary->set_disk(power_cuts => 1);
+
 # Far more than wal_buffers holds, and than a segment does.
 $primary->query('SELECT headway.reset_stats()');
 $primary->query("INSERT INTO t SELECT md5(i::text) FROM generate_series(1, 100000) i");
@@ -99,7 +124,7 @@ Headway::Wait::wait_for('the files to go', sub { !map { glob $_->state_file('*.r
 $primary->set('pg_headway.early_send' => 'on');
 $primary->wait_until_early($standby);
 $primary->query("INSERT INTO t VALUES ('on')");
-ok(-e $primary->state_file('fence.required'), 'the flag is armed while WAL goes early');
+ok(-e $primary->state_file('fence.required'), 'the padding flag exists while WAL goes early');
 
 $primary->stop;
 my ($checkpoint) = (PostgreSQL::Test::Utils::run_command([ 'pg_controldata', $primary->data_dir ]))[0] =~ /Latest checkpoint location: +(\S+)/;

@@ -4,45 +4,19 @@ use warnings FATAL => 'all';
 
 use Headway::EarlySender;
 use Headway::Rewind;
-use Headway::Wait;
 use Test::More;
-
-my $serial = 0;
 
 sub new_cluster
 {
-	my ($standby_count, %settings) = @_;
-	$serial++;
-	my $primary = Headway::EarlySender->launch("primary$serial", %settings);
-	my @standbys = map { $primary->add_standby("standby${serial}_$_") } 1 .. $standby_count;
-	$primary->set(synchronous_standby_names => 'ANY 1 (' . join(',', map { $_->name } @standbys) . ')');
-	$primary->start_segment(@standbys);
-	return ($primary, @standbys);
-}
-
-sub signal_receiver
-{
-	my ($standby, $signal) = @_;
-	kill $signal, $standby->query('SELECT pid FROM pg_stat_wal_receiver');
-	return;
-}
-
-# The commit returns to its client, and no confirmation reaches the standbys.
-sub commit_unconfirmed
-{
-	my ($primary, $what, @standbys) = @_;
-	$primary->commit_unflushed($what, @standbys);
-	$primary->wait_until("SELECT count(*) > 0 FROM pg_stat_replication WHERE flush_lsn = pg_current_wal_flush_lsn()");
-	signal_receiver($_, 'STOP') for @standbys;
-	$primary->finish_commits;
-	return;
+	my @arguments = @_;
+	return Headway::EarlySender->launch_cluster(@arguments);
 }
 
 sub rejoins
 {
 	my ($old, $new, $expected) = @_;
 
-	# Its recovery writes the fence, and then checkpoints.
+	# Its recovery writes the padding, and then checkpoints.
 	$old->configure(wal_keep_size => 0);
 	my ($succeeded, $output) = rewind($old, $new);
 	like($output, qr/rewinding from last common checkpoint.*Done!/s, 'the old primary is rewound');
@@ -56,7 +30,7 @@ sub rejoins
 
 {
 	my ($primary, $standby) = new_cluster(1);
-	commit_unconfirmed($primary, 'acknowledged', $standby);
+	$primary->commit_unconfirmed('acknowledged', $standby);
 	$_->power_cut(loss => 100) for $primary, $standby;
 	$standby->start_and_settle;
 	is($standby->rows, '', 'after both lost power, the commit is still unconfirmed');
@@ -78,11 +52,11 @@ sub rejoins
 {
 	my ($primary, $long, $short) = new_cluster(2, archive_mode => 'always', archive_command => 'true');
 	$primary->commit_unflushed('both', $long, $short);
-	signal_receiver($short, 'STOP');
-	commit_unconfirmed($primary, 'one', $long);
+	$short->signal_receiver('STOP');
+	$primary->commit_unconfirmed('one', $long);
 	$_->power_cut(loss => 100) for $primary, $long, $short;
 	$_->start_and_settle for $long, $short;
-	cmp_ok($long->received, '>', $short->received, 'the longer tail wins the election');
+	cmp_ok($long->received, '>', $short->received, 'more unconfirmed WAL wins the election');
 	$long->promote;
 	follow($short, $long);
 	$short->reload;
@@ -96,14 +70,14 @@ sub rejoins
 {
 	# The old primary came back, and only one standby saw that.
 	my ($primary, $current, $dead) = new_cluster(2);
-	$primary->commit_unflushed(join('', map { sprintf '%x', rand 2**32 } 1 .. 4000), $current, $dead);
+	$primary->commit_unflushed($primary->noise(32000), $current, $dead);
 	$primary->lose_unflushed;
 	$dead->stop;
 	$primary->start;
 	$primary->query("INSERT INTO t VALUES ('after')");
 	$primary->power_cut;
 	$dead->start_and_settle;
-	cmp_ok($current->received, '>', $dead->received, 'a short new commit outranks a long dead tail');
+	cmp_ok($current->received, '>', $dead->received, 'a short new commit outranks long dead WAL');
 	$current->promote;
 	follow($dead, $current);
 	$dead->reload;
@@ -125,7 +99,7 @@ sub rejoins
 	is($primary->query('SELECT sent_lsn FROM pg_stat_replication'), $boundary, 'a flush can stall at the start of a segment');
 	$primary->lose_unflushed;
 	$standby->promote;
-	is($standby->rows, '', 'which no fence could find, so nothing goes early there');
+	is($standby->rows, '', 'and nothing goes early there');
 	$standby->stop;
 }
 
@@ -145,7 +119,7 @@ sub rejoins
 		END $$});
 	$primary->wait_for_catchup($standby);
 	my $offset = -s $standby->logfile;
-	signal_receiver($standby, 'TERM');
+	$standby->signal_receiver('TERM');
 	$standby->wait_for_log(qr/started streaming|is ahead of/, $offset);
 	$primary->query("INSERT INTO t VALUES ('acknowledged')");
 	$primary->power_cut;
@@ -156,11 +130,11 @@ sub rejoins
 
 {
 	my ($primary, $standby, $other) = new_cluster(2);
-	$primary->commit_unflushed('tail', $standby);
+	$primary->commit_unflushed('unconfirmed', $standby);
 	$primary->lose_unflushed;
 	$other->promote;
 	$other->stop;
-	like((rewind($other, $standby))[1], qr/source is a standby that may hold unconfirmed WAL/, 'pg_rewind does not copy a tail');
+	like((rewind($other, $standby))[1], qr/source is a standby that may hold unconfirmed WAL/, 'pg_rewind does not copy unconfirmed WAL');
 	$standby->stop;
 }
 
@@ -175,28 +149,10 @@ sub rejoins
 	$primary->promote;
 	$primary->query("INSERT INTO t VALUES ('new')");
 	$primary->wait_for_catchup($standby);
-	is($standby->rows, 'new', 'a standby follows a timeline that forks before its tail');
-	cmp_ok(int($standby->received / 2**20), '>', int($dead_end / 2**20), 'which has the fence too');
+	is($standby->rows, 'new', 'a standby follows a timeline that forks before its unconfirmed WAL');
+	cmp_ok($standby->received, '>', $dead_end, 'which has the padding too');
 	$standby->restart;
 	is($standby->rows, 'new', 'also after a restart');
-	$_->stop for $standby, $primary;
-}
-
-{
-	my ($primary, $standby) = new_cluster(1);
-	$primary->commit_unflushed('tail', $standby);
-	$primary->lose_unflushed;
-	$standby->inject_fault(path => 'pg_wal/xlogtemp*', on => 'write', action => 'cut');
-	$standby->query('SELECT pg_promote(false)');
-	$standby->wait_for_fault;
-	$standby->power_cut;
-	$primary->start;
-	my $offset = -s $standby->logfile;
-	$standby->start;
-	$standby->wait_for_log(qr/cannot follow a primary after an interrupted promotion/, $offset);
-	pass('after a crash during promotion, it refuses to follow');
-	$standby->promote;
-	is($standby->rows, 'tail', 'and can finish promoting');
 	$_->stop for $standby, $primary;
 }
 
@@ -210,7 +166,7 @@ sub rejoins
 	$standby->configure(recovery_target_lsn => $target, recovery_target_action => 'promote');
 	$standby->start_and_settle;
 	$standby->promote;
-	is($standby->rows, 'before', 'a recovery target inside the tail is honoured');
+	is($standby->rows, 'before', 'a recovery target inside unconfirmed WAL is honoured');
 	$standby->stop;
 }
 

@@ -60,7 +60,8 @@ commit_past_quorum('first', 2);
 is($async->rows, '', 'an async standby is held');
 unlike(-e $decoded ? slurp_file($decoded) : '', qr/first/, 'a logical walsender is held');
 is(polled(), 0, 'the SQL functions are held');
-is(polled(replication => 'database'), 0, 'also on a replication connection');
+is(polled(replication => 'database', connstr => $primary->connstr('postgres') . ' application_name=sync'),
+	0, "also on a replication connection with a candidate's name");
 is($primary->query("SELECT held FROM headway.wal_senders JOIN pg_stat_replication USING (pid) WHERE application_name = 'sync'"),
 	'f', 'a synchronous candidate is not');
 
@@ -94,13 +95,15 @@ $sync->kill_all;
 $sync->clear_faults;
 $primary->stop;
 $client->finish;
-is($async->rows, 'first', 'the primary shuts down without its quorum, and gives nothing away');
-unlike(slurp_file($decoded), qr/shutdown/, 'to a logical client either');
+$async->wait_until("SELECT count(*) FROM t WHERE what = 'shutdown'", 1);
+pass('a clean stop without the quorum hands a held standby everything');
+unlike(slurp_file($decoded), qr/shutdown/, 'and a logical client nothing');
 
 $primary->start;
+$primary->query("SET synchronous_commit = local; INSERT INTO t VALUES ('restarted')");
 $primary->wait_until('SELECT count(*) = 1 FROM headway.wal_senders WHERE waiting_for_quorum');
-is($async->rows, 'first', 'nor after a restart');
-ok($primary->restart, 'and stops again, though the held standby has more than it was sent');
+is($async->rows, 'first shutdown', 'after a restart the hold is back');
+ok($primary->restart, 'and it stops again, though the held standby has more than it was sent');
 $sync->start;
 $primary->wait_for_catchup($_) for $sync, $async;
 
@@ -120,7 +123,7 @@ follow($async, $sync);
 $async->reload;
 $sync->query("INSERT INTO t VALUES ('promoted')");
 $sync->wait_for_catchup($async);
-is($async->rows, 'first promoted shutdown', 'when the stalled standby is promoted, the held one follows without a rewind');
+is($async->rows, 'first promoted restarted shutdown', 'when the stalled standby is promoted, the held one follows without a rewind');
 
 # A lagging cascade is the quorum of its upstream, once that is promoted.
 my $cascade = $async->new_standby('cascade');
@@ -151,5 +154,52 @@ $subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION');
 $subscriber->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
 $ledger->stop;
 pass('table synchronization does not wait for its own subscription');
+
+# Its failover slot waits for a standby that is no candidate.
+$sync->query("SELECT pg_create_physical_replication_slot('spare', true)");
+$sync->set(synchronous_standby_names => '');
+my $spare = $sync->add_standby('spare', primary_slot_name => 'spare');
+$subscriber->query('ALTER SUBSCRIPTION subscriber DISABLE');
+$sync->wait_until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = 'subscriber'");
+$sync->set(synchronous_standby_names => 'subscriber', synchronized_standby_slots => 'spare');
+$sync->query("SET synchronous_commit = local; INSERT INTO t VALUES ('absent')");
+my $spare_is_held = "SELECT held FROM headway.wal_senders JOIN pg_stat_replication USING (pid) WHERE application_name = 'spare'";
+$sync->wait_until($spare_is_held);
+pass('a standby in synchronized_standby_slots is held while no candidate waits for it');
+$subscriber->wait_until('ALTER SUBSCRIPTION subscriber SET (failover = true)', '');
+$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
+$sync->query("INSERT INTO t VALUES ('failover slot')") for 1 .. 3;
+is($sync->query($spare_is_held), 'f', 'and not once one does, so commits return');
+$_->stop('immediate') for $subscriber, $spare, $sync, $async, $cascade;
+
+{
+	# The WAL writer flushes an asynchronous commit's whole pages first, and the rest only a cycle later.
+	my ($slow, $quorum) = Headway::EarlySender->launch_cluster(1, 'pg_headway.hold_async_senders' => 'on');
+	$slow->set('pg_headway.early_send' => 'off', wal_writer_delay => '10s', wal_writer_flush_after => 0);
+	$slow->query("SELECT pg_create_logical_replication_slot('polled', 'test_decoding')");
+	my $link = $quorum->link_to($slow);
+	wait_for(
+		'a flush that ends inside a commit record',
+		sub {
+			$slow->query("INSERT INTO t VALUES ('flushed'); SELECT count(*) FROM pg_logical_slot_get_changes('polled', NULL, NULL)");
+			$slow->query(
+				q{SET synchronous_commit = off; DO $$ BEGIN FOR i IN 1..4200 LOOP
+					BEGIN INSERT INTO t VALUES ('straddling'); EXCEPTION WHEN division_by_zero THEN END; END LOOP; END $$});
+			$slow->wait_until('SELECT pg_current_wal_insert_lsn() - flush_lsn < 8192 FROM pg_stat_replication');
+			return $slow->query(
+				"SELECT flush_lsn = pg_current_wal_flush_lsn() AND (flush_lsn - '0/0') % 8192 = 0
+					AND pg_current_wal_insert_lsn() - flush_lsn > 24 FROM pg_stat_replication") eq 't';
+		});
+	$link->cut;
+	my $reader = $slow->background_psql('postgres');
+	my $peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('polled', NULL, NULL) WHERE data LIKE '%straddling%'";
+	$reader->query_until(qr/begun/, "\\echo begun\n$peek \\gset\n");
+	$slow->wait_until('SELECT active FROM pg_replication_slots');
+	$slow->query("SELECT pg_logical_emit_message(false, '', '', true)");
+	is($reader->query('SELECT :count'), 0, 'the SQL functions stop inside a commit record too, when the quorum is at the flush position');
+	$link->mend;
+	$slow->wait_until($peek, 4200);
+	$reader->quit;
+}
 
 done_testing();

@@ -66,9 +66,9 @@ for my $case (@alterations)
 }
 
 {
-	my $relay = Headway::Relay->new($primary, alter => sub { $_[0] =~ /^H/ ? pack('aN', 'H', 2) . 'future' : $_[0] });
+	my $relay = Headway::Relay->new($primary, alter => sub { $_[0] =~ /^H/ ? pack('aN', 'H', 99) . 'future' : $_[0] });
 	$hooked->set(primary_conninfo => $relay->connstr . ' application_name=hooked');
-	$hooked->wait_for_log(qr/not using early send: the primary speaks version 2/);
+	$hooked->wait_for_log(qr/not using early send: the primary speaks version 99/);
 	$primary->query("TRUNCATE t; INSERT INTO t VALUES ('stock protocol')");
 	$hooked->wait_until('TABLE t', 'stock protocol');
 	is($primary->counter('wal_senders', 'early_bytes'), 0, 'another version falls back to the stock protocol');

@@ -1,12 +1,15 @@
-# A node with early send on, and ways to give its standbys a real unconfirmed tail.
+# A node with early send on, and ways to give its standbys real unconfirmed WAL.
 package Headway::EarlySender;
 
 use strict;
 use warnings FATAL => 'all';
 
+use feature 'state';
 use parent 'Headway::Node';
 
+use Headway::Link;
 use Headway::Rewind;
+use PostgreSQL::Test::Utils;
 
 # Takes settings, and "init" for the options of init.  Returns a running primary
 # with 1 MB segments and a table t.
@@ -24,7 +27,44 @@ sub launch
 	$self->start;
 	$self->query('CREATE EXTENSION pg_headway; CREATE EXTENSION amcheck; CREATE TABLE t (what text)');
 	create_rewind_role($self);
+
+	# Page images for hint bits would use up the lead.
+	$self->query('VACUUM (FREEZE)');
 	return $self;
+}
+
+# Returns a primary and its standbys, which are a quorum of one, at the start of
+# a segment.  Takes the settings of launch.
+sub launch_cluster
+{
+	my ($class, $standby_count, %settings) = @_;
+	state $serial = 0;
+	$serial++;
+	my $primary = $class->launch("primary$serial", %settings);
+	my @standbys = map { $primary->add_standby("standby${serial}_$_") } 1 .. $standby_count;
+	$primary->set(synchronous_standby_names => 'ANY 1 (' . join(',', map { $_->name } @standbys) . ')');
+	$primary->start_segment(@standbys);
+	return ($primary, @standbys);
+}
+
+# Has a running standby stream over a Headway::Link, and returns that.
+sub link_to
+{
+	my ($self, $upstream) = @_;
+	my $link = Headway::Link->new($upstream);
+	my $receiver = $self->query('SELECT coalesce(max(pid), 0) FROM pg_stat_wal_receiver');
+	$self->set(primary_conninfo => $link->connstr($upstream) . ' application_name=' . $self->name);
+	$self->wait_until("SELECT pid <> $receiver AND status = 'streaming' FROM pg_stat_wal_receiver");
+	$upstream->wait_until("SELECT count(*) = 1 FROM pg_stat_replication WHERE application_name = '" . $self->name . "'");
+	$upstream->wait_for_catchup($self);
+	return $link;
+}
+
+sub signal_receiver
+{
+	my ($self, $signal) = @_;
+	kill $signal, $self->query('SELECT pid FROM pg_stat_wal_receiver');
+	return;
 }
 
 # Returns a running standby that has caught up.
@@ -90,6 +130,34 @@ sub finish_commits
 	$self->clear_faults;
 	$_->finish for map { @{ delete $self->{$_} // [] } } qw(_clients _flushers);
 	return;
+}
+
+# The commit returns to its client, and no confirmation reaches the standbys,
+# whose walreceivers are left paused.
+sub commit_unconfirmed
+{
+	my ($self, $what, @standbys) = @_;
+	$self->commit_unflushed($what, @standbys);
+	for my $standby (@standbys)
+	{
+		$standby->wait_until("SELECT wait_event = 'WalReceiverMain' FROM pg_stat_activity WHERE backend_type = 'walreceiver'");
+		$standby->signal_receiver('STOP');
+	}
+	$self->finish_commits;
+	return;
+}
+
+# Text that does not compress, of about so many bytes.
+sub noise
+{
+	my ($self, $bytes) = @_;
+	return join '', map { sprintf '%08x', rand 2**32 } 1 .. $bytes / 8;
+}
+
+sub timeline_history
+{
+	my ($self, $timeline) = @_;
+	return slurp_file(sprintf '%s/pg_wal/%08X.history', $self->data_dir, $timeline);
 }
 
 # Exactly what was synced remains.

@@ -18,7 +18,7 @@ $primary->set(synchronous_standby_names => 'standby');
 
 my $limit_file = $standby->state_file('replay_limit.required');
 
-sub lose_tail
+sub lose_wal
 {
 	$primary->query('TRUNCATE t');
 	$primary->start_segment($standby);
@@ -34,31 +34,31 @@ sub standbys_follow
 	$primary->wait_for_catchup($standby);
 	$standby->wait_for_catchup($cascade, 'replay', $primary->lsn('flush'));
 	is(join('|', map { $_->rows } $primary, $standby, $cascade), 'new|new|new', "$what: all nodes agree");
-	cmp_ok(int($standby->received / 2**20), '>', int($dead_end / 2**20), 'new commits lie beyond the dead tail');
+	cmp_ok($standby->received, '>', $dead_end, 'new commits lie beyond the dead WAL');
 	return;
 }
 
-my $dead_end = lose_tail();
+my $dead_end = lose_wal();
 $primary->configure(wal_keep_size => 0);
 $primary->start;
 standbys_follow('a plain restart, with no WAL kept by any setting', $dead_end);
 $primary->set(wal_keep_size => '256MB');
-cmp_ok($standby->counter('wal_receiver', 'bytes_discarded'), '>', 0, 'the tail was discarded');
+cmp_ok($standby->counter('wal_receiver', 'bytes_discarded'), '>', 0, 'the dead WAL was discarded');
 
 for my $stop (sub { $standby->stop }, sub { $standby->power_cut(loss => 100) })
 {
-	$dead_end = lose_tail();
+	$dead_end = lose_wal();
 	$stop->();
 	ok(-e $limit_file, 'a stopped standby keeps its limit');
 	$standby->start_and_settle;
-	is($standby->rows, '', 'a restarted standby does not replay its tail');
+	is($standby->rows, '', 'a restarted standby does not replay unconfirmed WAL');
 	is($standby->received, $dead_end, 'but reports it');
 	$primary->start;
 	standbys_follow('the standby restarted first', $dead_end);
 }
 
-# The second crash comes while the fence is being flushed.
-$dead_end = lose_tail();
+# The second crash comes while the padding is being flushed.
+$dead_end = lose_wal();
 $primary->inject_fault(path => 'pg_wal/0*', on => 'write', action => 'cut');
 my $start = $primary->start_in_background;
 $primary->wait_for_fault;
@@ -67,20 +67,37 @@ $start->finish;
 $primary->start;
 standbys_follow('two crashes in a row', $dead_end);
 
-$dead_end = lose_tail();
+$dead_end = lose_wal();
+my $flag = $primary->state_file('fence.required');
+overwrite($flag, 20, 'rot');
+$primary->start;
+standbys_follow('a damaged padding flag', $dead_end);
+
+$dead_end = lose_wal();
+$primary->inject_fault(path => 'pg_wal/*', on => 'write', action => 'full');
+$standby->inject_fault(path => 'pg_wal/*', on => 'write', action => 'full');
+$standby->restart;
+$primary->start;
+$primary->query("INSERT INTO t VALUES ('full')");
+$standby->wait_until('TABLE t', 'full');
+pass('both start, and replicate, with no room left on their WAL disks');
+$_->clear_faults for $primary, $standby;
+$primary->restart;
+
+$dead_end = lose_wal();
 $primary->start;
 $primary->wait_until_early($standby);
 $primary->commit_unflushed('lost again', $standby);
 $primary->lose_unflushed;
 $primary->start;
-standbys_follow('two lost tails in a row', $dead_end);
+standbys_follow('two losses in a row', $dead_end);
 
 # The first write after the compared part is that of the zeros.
 for my $seed (1 .. 2)
 {
 	$primary->query('TRUNCATE t');
 	$primary->start_segment($standby);
-	$primary->commit_unflushed(join('', map { sprintf '%x', rand 2**32 } 1 .. 4000), $standby);
+	$primary->commit_unflushed($primary->noise(32000), $standby);
 	$primary->lose_unflushed;
 	$dead_end = $standby->received;
 	$standby->inject_fault(path => 'pg_wal/0*', on => 'write', action => 'cut', skip => $seed);
@@ -88,7 +105,7 @@ for my $seed (1 .. 2)
 	$standby->wait_for_fault;
 	$standby->power_cut(seed => $seed);
 	$standby->start;
-	standbys_follow("a cut while the tail is zeroed, seed $seed", $dead_end);
+	standbys_follow("a cut while dead WAL is zeroed, seed $seed", $dead_end);
 }
 
 for my $stalled (0, 1)
@@ -116,17 +133,17 @@ for my $damage (
 	[ 'has the format of another', sub { restamp_state_file($limit_file, 'version') } ])
 {
 	my ($complaint, $inflict) = @$damage;
-	$dead_end = lose_tail();
+	$dead_end = lose_wal();
 	$standby->stop;
 	$inflict->();
 	like($standby->log_of(sub { $standby->start_and_settle }), qr/WARNING: +file .*$complaint/, "a limit file that $complaint is reported");
-	unlike($standby->rows, qr/lost/, 'the tail is still not replayed');
+	unlike($standby->rows, qr/lost/, 'unconfirmed WAL is still not replayed');
 	$primary->start;
 	standbys_follow('after that', $dead_end);
 }
 
 {
-	lose_tail();
+	lose_wal();
 	my $stale = slurp_file($limit_file);
 	$primary->start;
 	standbys_follow('before a stale limit', 0);
@@ -138,7 +155,7 @@ for my $damage (
 
 {
 	# The archive's copy of the segment arrives before any stream does.
-	$dead_end = lose_tail();
+	$dead_end = lose_wal();
 	$standby->stop;
 	$primary->start;
 	$primary->query("SET synchronous_commit = local; INSERT INTO t VALUES ('archived')");
@@ -157,11 +174,12 @@ is_deeply([ grep { -e $primary->archive_dir . "/$_" && slurp_file("$own_archive/
 		@archived[ 0 .. $#archived - 1 ] ],
 	[], "only the primary's own bytes");
 
-lose_tail();
+lose_wal();
 $standby->stop;
 $standby->configure(shared_preload_libraries => '');
-like($standby->refusal, qr/only pg_headway can recover/, 'a standby with a tail does not start without the library');
+like($standby->refusal, qr/only pg_headway can recover/, 'a standby with unconfirmed WAL does not start without the library');
 unlink $limit_file;
+rmdir $standby->data_dir . '/pg_replslot/pg_headway.replay_limit.required';
 $standby->start_and_settle;
 is($standby->rows, 'lost', 'without the limit it would replay what the primary lost');
 

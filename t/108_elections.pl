@@ -1,0 +1,179 @@
+# The standby with the highest pg_last_wal_receive_lsn() has every acknowledged
+# commit, and another can catch up from it before being promoted.
+use strict;
+use warnings FATAL => 'all';
+
+use File::Copy;
+use Headway::EarlySender;
+use Headway::Relay;
+use Headway::Rewind;
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+sub catch_up
+{
+	my ($follower, $leader) = @_;
+	my $target = $leader->query('SELECT pg_last_wal_receive_lsn()');
+	follow($follower, $leader);
+	$follower->reload;
+	$follower->wait_until("SELECT pg_last_wal_receive_lsn() >= '$target'");
+	return;
+}
+
+subtest 'standbys with different settings, restarted' => sub {
+	my ($primary, $early, $plain) = Headway::EarlySender->launch_cluster(2);
+	$plain->set('pg_headway.early_send' => 'off');
+	$primary->commit_unflushed('both', $early);
+	$primary->finish_commits;
+	$early->stop;
+	$primary->query("INSERT INTO t VALUES ('acknowledged')");
+	my $commit_end = $plain->received;
+	$_->power_cut(loss => 100) for $primary, $plain;
+
+	# Replay is to say nothing about the position.
+	$plain->configure(recovery_min_apply_delay => '1h');
+	$_->start for $early, $plain;
+	cmp_ok($plain->received, '>=', $commit_end, 'one that takes no early WAL reports all that it has');
+	cmp_ok($plain->received, '>', $early->received, 'and wins');
+	$plain->promote;
+	is($plain->rows, 'acknowledged both', 'with the commit');
+	$_->stop('immediate') for $early, $plain;
+};
+
+for my $restarted (0, 1)
+{
+	subtest 'catching up from a ' . ($restarted ? 'restarted' : 'running') . ' standby' => sub {
+		my ($primary, $leader, $chosen) = Headway::EarlySender->launch_cluster(2);
+		my $stock = $leader->new_standby('stock' . $restarted, stock => 1);
+		$stock->start;
+		$chosen->stop;
+		$chosen->configure('pg_headway.early_send' => $restarted ? 'off' : 'on');
+		my $link = $leader->link_to($primary);
+		$primary->wait_until_early($leader);
+		$primary->commit_unflushed('acknowledged', $leader);
+		$link->cut;
+		$primary->finish_commits;
+		$primary->power_cut;
+		if ($restarted)
+		{
+			$leader->power_cut(loss => 100);
+			$leader->configure(primary_conninfo => '');
+			$leader->start;
+		}
+
+		$chosen->start;
+		catch_up($chosen, $leader);
+		cmp_ok($leader->counter('wal_senders', 'early_bytes'), '>', 0, 'the leader passes unconfirmed WAL on');
+		is($chosen->rows, '', 'which the follower does not replay');
+		$leader->wait_for_catchup($stock, 'replay', $leader->lsn('replay'));
+		cmp_ok($stock->received, '<', $leader->received, 'and a stock follower is not given');
+
+		$_->power_cut(loss => 100) for $chosen, $leader;
+		$chosen->start_and_settle;
+		is($chosen->rows, '', 'not after a power cut either');
+		$chosen->promote;
+		is($chosen->rows, 'acknowledged', 'but keeps at its promotion');
+		$_->stop('immediate') for $chosen, $stock;
+	};
+}
+
+subtest 'dead WAL that was passed on' => sub {
+	my ($primary, $leader) = Headway::EarlySender->launch_cluster(1);
+	my $follower = $leader->new_standby('follower');
+	$follower->start;
+	$primary->commit_unflushed('dead', $leader, $follower);
+	$primary->lose_unflushed;
+	$primary->start;
+	$primary->query("INSERT INTO t VALUES ('new')");
+	$follower->wait_until('TABLE t', 'new');
+	cmp_ok($follower->counter('wal_receiver', 'bytes_discarded'), '>', 0, 'is discarded when the primary returns');
+
+	$primary->wait_until_early($leader);
+	$primary->commit_unflushed('promoted', $leader, $follower);
+	$primary->lose_unflushed;
+	$leader->promote;
+	$follower->wait_until("SELECT count(*) FROM t WHERE what = 'promoted'", 1);
+	pass('and replayed when the leader is promoted');
+	$_->stop('immediate') for $leader, $follower;
+};
+
+subtest 'dead WAL replaces no other' => sub {
+	my ($primary, $dead, $current) = Headway::EarlySender->launch_cluster(2);
+	$primary->commit_unflushed($primary->noise(32000), $dead);
+	$primary->lose_unflushed;
+	$dead->set(primary_conninfo => '');
+	my $dead_end = $dead->received;
+
+	# It gets only the first page of the padding.
+	my $relay = Headway::Relay->new(
+		$primary,
+		alter => sub {
+			my ($message) = @_;
+			return $message if $message !~ /^w/;
+			my $keep = $dead_end - 16384 - unpack 'xQ>', $message;
+			return $keep > 0 ? substr $message, 0, 25 + $keep : ();
+		});
+	$current->set(primary_conninfo => $relay->connstr);
+	$primary->start;
+	$current->wait_until("SELECT synced_lsn - '0/0' = $dead_end - 16384 AND published_lsn = synced_lsn FROM headway.wal_receiver");
+	$primary->power_cut;
+
+	my $offset = -s $current->logfile;
+	follow($current, $dead);
+	$current->reload;
+	$current->wait_for_log(qr/unconfirmed WAL of the upstream server differs at .* from WAL that is confirmed here/, $offset);
+	is($current->received, $dead_end - 16384, 'a follower keeps its confirmed WAL');
+
+	$primary->start;
+	follow($current, $primary);
+	$current->reload;
+	$primary->wait_until_early($current);
+	$primary->commit_unconfirmed('acknowledged', $current);
+	$_->power_cut(loss => 100) for $primary, $current;
+	follow($current, $dead);
+	$current->start_and_settle;
+	$dead->wait_until('SELECT standby_protects_pages IS NOT NULL FROM headway.wal_senders');
+	$current->promote;
+	is($current->rows, 'acknowledged', 'and its unconfirmed WAL, if it has more');
+	$_->stop('immediate') for $dead, $current;
+};
+
+subtest 'a standby that missed a promotion' => sub {
+	my ($primary, $dead, $promoted) = Headway::EarlySender->launch_cluster(2);
+	my $link = $promoted->link_to($primary);
+	$link->cut;
+	$primary->commit_unflushed($primary->noise(32000), $dead);
+	$primary->lose_unflushed;
+	$promoted->promote;
+	cmp_ok(
+		$promoted->query("SELECT pg_current_wal_flush_lsn() - '0/0'"),
+		'>', $dead->received, 'cannot outrank the new timeline with dead WAL');
+	$_->stop('immediate') for $dead, $promoted;
+};
+
+subtest 'segments recycled from an abandoned timeline' => sub {
+	my ($primary, $first, $second) = Headway::EarlySender->launch_cluster(2);
+	$_->stop for $first, $second;
+	my $start = $primary->lsn('insert');
+	$primary->query("SET synchronous_commit = local; INSERT INTO t SELECT repeat('abandoned', 99) FROM generate_series(1, 4000)");
+	my $abandoned = $primary->query("SELECT pg_walfile_name('$start'::pg_lsn + 2 * 1048576)");
+	$primary->power_cut;
+	$_->start for $first, $second;
+	$first->promote;
+	follow($second, $first);
+	$second->reload;
+	$first->wait_for_catchup($second);
+	$first->wait_until_early($second);
+
+	# Recycling can give an old segment a name on the new timeline at its own address.
+	copy($primary->data_dir . "/pg_wal/$abandoned", $second->data_dir . '/pg_wal/00000002' . substr $abandoned, 8) or die $!;
+	$first->commit_unconfirmed('acknowledged', $second);
+	$_->power_cut(loss => 100) for $first, $second;
+	$second->start_and_settle;
+	cmp_ok($second->query("SELECT pg_last_wal_receive_lsn() - '$start'"), '<', 2**20, 'do not count as received');
+	$second->promote;
+	is($second->rows, 'acknowledged', 'and hide no commit from the promotion');
+	$second->stop('immediate');
+};
+
+done_testing();

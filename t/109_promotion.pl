@@ -1,0 +1,172 @@
+# A promotion that replays unconfirmed WAL is prompt, survives a crash, and
+# leaves a history that pg_rewind and the archive can work with.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::EarlySender;
+use Headway::Rewind;
+use Headway::Wait;
+use PostgreSQL::Test::Utils;
+use Test::More;
+
+for my $call (
+	'SELECT pg_promote()',
+	'BEGIN; SELECT count(*) FROM t \gset' . "\nSELECT promote(); COMMIT",
+	"SET default_transaction_isolation = 'repeatable read'; SELECT pg_promote()")
+{
+	my ($primary, $standby) = Headway::EarlySender->launch_cluster(1, max_standby_archive_delay => -1, max_standby_streaming_delay => -1);
+	$primary->query("INSERT INTO t VALUES ('removed'); CREATE FUNCTION promote() RETURNS bool LANGUAGE sql RETURN pg_promote()");
+	$primary->wait_for_catchup($standby);
+
+	# The unconfirmed WAL removes a row that every snapshot on the standby can see.
+	$primary->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
+	$primary->query('SET synchronous_commit = off; DELETE FROM t; VACUUM (TRUNCATE off) t');
+	$primary->commit_unflushed('last', $standby);
+	$primary->lose_unflushed;
+	my $report = $standby->in_background('SELECT pg_sleep(3600) FROM t');
+	$standby->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
+
+	is($standby->query($call), 't', 'neither its own snapshot nor a long query holds up ' . $call =~ s/\n/ /r);
+	ok(!$report->finish, 'the query is cancelled, so there was a conflict');
+	is($standby->rows, 'last', 'all is replayed');
+	$standby->stop('immediate');
+}
+
+for my $case ([ 'no trace', 0, 1 ], [ 'WAL that the primary kept', 1, 0 ], [ 'WAL that the primary lost', 1, 1 ])
+{
+	my ($what, $reaches_disk, $is_lost) = @$case;
+	subtest "an interrupted promotion leaves $what" => sub {
+		my ($primary, $standby) = Headway::EarlySender->launch_cluster(1);
+		$primary->query('CREATE EXTENSION pg_buffercache');
+		$primary->wait_for_catchup($standby);
+		$is_lost ? $primary->commit_unflushed('unconfirmed', $standby) : $primary->commit_unconfirmed('unconfirmed', $standby);
+		$primary->lose_unflushed;
+		$standby->power_cut(loss => 100);
+		$standby->configure(bgwriter_lru_maxpages => 0);
+		$standby->start_and_settle;
+
+		# The new timeline's first segment is made when replay has ended.
+		$standby->inject_fault(path => 'pg_wal/xlogtemp*', on => 'write', action => 'stall');
+		$standby->query('SELECT pg_promote(false)');
+		$standby->wait_for_fault;
+		$standby->query("SELECT pg_buffercache_evict_relation('t')") if $reaches_disk;
+		$standby->power_cut(loss => 100);
+
+		my $offset = -s $standby->logfile;
+		$standby->start_and_settle;
+		like(
+			$standby->query("SELECT detail FROM headway.status WHERE feature = 'early_send'"),
+			$reaches_disk ? qr/promotion was interrupted/ : qr/not streaming|does not offer/,
+			'the status says whether replay passed the limit');
+		$primary->configure(synchronous_standby_names => '');
+		$primary->start;
+		$primary->query("INSERT INTO t VALUES ('later')");
+		if ($reaches_disk && $is_lost)
+		{
+			$standby->wait_for_log(qr/cannot follow this server after an interrupted promotion/, $offset);
+			$standby->promote;
+			is($standby->rows, 'unconfirmed', 'the standby refuses to follow, and can finish its promotion');
+			like($standby->timeline_history(2), qr/\tshared up to /, 'which records where the histories part');
+		}
+		else
+		{
+			$primary->wait_for_catchup($standby);
+			is($standby->rows, $is_lost ? 'later' : 'later unconfirmed', 'the standby follows its primary again');
+			$standby->wait_until_active('early_send');
+		}
+		$_->stop('immediate') for $primary, $standby;
+	};
+}
+
+for my $lost ("INSERT INTO t VALUES ('lost')", 'CHECKPOINT')
+{
+	subtest "a failover is undone after the primary lost: $lost" => sub {
+		my ($primary, $standby) = Headway::EarlySender->launch_cluster(1);
+		my $before = $primary->lsn('insert');
+		$primary->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
+		my $client = $primary->in_background($lost);
+		$primary->wait_for_fault;
+		$standby->wait_until("SELECT synced_lsn > '$before' FROM headway.wal_receiver");
+		$primary->lose_unflushed;
+		$client->finish;
+		$standby->set(synchronous_standby_names => '');
+		$standby->promote;
+		$standby->query("INSERT INTO t VALUES ('promoted')");
+		$standby->stop;
+		my ($shared) = $standby->timeline_history(2) =~ /\tshared up to (\S+);/;
+
+		$primary->configure(synchronous_standby_names => '');
+		$primary->start;
+		$primary->query("INSERT INTO t VALUES ('restarted')");
+		like((rewind($standby, $primary))[1], qr/diverged at WAL location $shared .*Done!/s, 'pg_rewind goes back to the shared WAL');
+		$standby->start;
+		$primary->wait_for_catchup($standby);
+		is($standby->rows, 'restarted', "and the target has the source's rows");
+		$_->stop('immediate') for $primary, $standby;
+	};
+}
+
+subtest 'the archive' => sub {
+	my $archive = PostgreSQL::Test::Utils::tempdir();
+	my ($primary, $standby) = Headway::EarlySender->launch_cluster(1,
+		archive_mode => 'always', archive_command => "test -f $archive/%f || { cp %p $archive/%f.\$\$ && mv $archive/%f.\$\$ $archive/%f; }");
+	$primary->backup('base');
+	$primary->query("INSERT INTO t VALUES ('before')");
+	my $before = $primary->lsn('insert');
+	my $segment = $primary->query("SELECT pg_walfile_name('$before')");
+	$primary->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
+	my $client = $primary->in_background('SELECT pg_switch_wal()');
+	$standby->wait_until("SELECT synced_lsn > '$before'::pg_lsn + 8192 FROM headway.wal_receiver");
+	$primary->lose_unflushed;
+	$client->finish;
+
+	$standby->set(synchronous_standby_names => '');
+	$standby->promote;
+	$standby->query("INSERT INTO t VALUES ('promoted')");
+	my $last = $standby->query('SELECT pg_walfile_name(pg_switch_wal())');
+	is(substr($last, 8), substr($segment, 8), 'an unconfirmed segment switch is not replayed');
+	wait_for('the archive', sub { -e "$archive/$last" });
+
+	$primary->start;
+	is($primary->query('SELECT pg_walfile_name(pg_current_wal_insert_lsn())'), $segment, 'the deposed primary restarts in its segment');
+	$primary->stop('immediate');
+	ok(!-e "$archive/$segment", 'and archives nothing');
+
+	my $restored = Headway::EarlySender->new('restored');
+	$restored->init_from_backup($primary, 'base');
+	$restored->configure(restore_command => "cp $archive/%f %p", archive_mode => 'off', synchronous_standby_names => '');
+	$restored->set_recovery_mode;
+	$restored->start;
+	$restored->wait_until('SELECT NOT pg_is_in_recovery()');
+	is($restored->rows, 'before promoted', 'a base backup recovers through the failover');
+	$_->stop('immediate') for $restored, $standby;
+};
+
+for my $method (qw(fdatasync fsync open_datasync open_sync))
+{
+	my ($primary, $promoted, $standby) = Headway::EarlySender->launch_cluster(2);
+	$standby->configure(wal_sync_method => $method);
+	$standby->restart;
+	$primary->query("INSERT INTO t VALUES ('shared')");
+	$primary->wait_until_early($standby);
+
+	# With nothing unconfirmed before the fork, the limit is lifted at once.
+	$primary->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
+	$primary->wait_for_catchup($_, 'replay', $primary->lsn('flush')) for $promoted, $standby;
+	$promoted->stop;
+	$primary->commit_unflushed('dead', $standby);
+	$primary->lose_unflushed;
+	$promoted->start;
+	$promoted->promote;
+
+	# The history arrives before any WAL of the new timeline.
+	my $offset = -s $standby->logfile;
+	$standby->set(restore_command => 'echo %f | grep -q history && cp ' . $promoted->data_dir . '/pg_wal/%f %p');
+	$standby->wait_for_log(qr/new target timeline is 2/, $offset);
+	$standby->power_cut(loss => 100);
+	$standby->start_and_settle;
+	is($standby->rows, 'shared', "discarded WAL stays gone after a power cut, under $method");
+	$_->stop('immediate') for $promoted, $standby;
+}
+
+done_testing();
