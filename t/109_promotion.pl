@@ -37,19 +37,15 @@ for my $case ([ 'no trace', 0, 1 ], [ 'WAL that the primary kept', 1, 0 ], [ 'WA
 	my ($what, $reaches_disk, $is_lost) = @$case;
 	subtest "an interrupted promotion leaves $what" => sub {
 		my ($primary, $standby) = Headway::EarlySender->launch_cluster(1);
-		$primary->query('CREATE EXTENSION pg_buffercache');
-		$primary->wait_for_catchup($standby);
 		$is_lost ? $primary->commit_unflushed('unconfirmed', $standby) : $primary->commit_unconfirmed('unconfirmed', $standby);
 		$primary->lose_unflushed;
 		$standby->power_cut(loss => 100);
-		$standby->configure(bgwriter_lru_maxpages => 0);
 		$standby->start_and_settle;
 
-		# The new timeline's first segment is made when replay has ended.
-		$standby->inject_fault(path => 'pg_wal/xlogtemp*', on => 'write', action => 'stall');
+		# When replay has ended, pg_control is updated, and then the new timeline's first segment is made.
+		$standby->inject_fault(path => $reaches_disk ? 'pg_wal/xlogtemp*' : 'global/pg_control', on => 'write', action => 'stall');
 		$standby->query('SELECT pg_promote(false)');
 		$standby->wait_for_fault;
-		$standby->query("SELECT pg_buffercache_evict_relation('t')") if $reaches_disk;
 		$standby->power_cut(loss => 100);
 
 		my $offset = -s $standby->logfile;

@@ -128,6 +128,7 @@ const WalReplayHooks replay_hooks = {
 	.may_restore = may_restore,
 	.restored = limit_restored,
 	.page_limit = page_limit,
+	.checkpoint_replayed = limit_sync,
 	.timeline_chosen = timeline_chosen,
 	.promote_called = promotion_release_snapshot,
 	.end_of_wal = promotion_at_end_of_wal,

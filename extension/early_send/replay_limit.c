@@ -162,6 +162,29 @@ store_lazily(const StandbyWal *wal)
 		state_file_overwrite(&limit_kind, limit_fd, &file, DEBUG1);
 }
 
+/*
+ * In the startup process, at a checkpoint record.  If the limit fell back
+ * behind it in a crash, so would the shared WAL of a promotion, and pg_rewind
+ * would need the checkpoint before, whose WAL the primary has removed.
+ */
+void
+limit_sync(void)
+{
+	char		path[MAXPGPATH];
+	int			fd;
+
+	if (standby_wal().state != LIMIT_ENFORCED)
+		return;
+
+	/* The walreceiver may lift the limit meanwhile. */
+	fd = BasicOpenFile(state_file_path(&limit_kind, path), O_WRONLY | PG_BINARY);
+	if (fd < 0)
+		return;
+	if (pg_fdatasync(fd) != 0)
+		report_file_failure(LOG, "sync", path);
+	close(fd);
+}
+
 /* Could this data directory have received WAL since pg_control was written? */
 static bool
 ran_as_standby(const ControlFileData *control)

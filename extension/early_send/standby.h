@@ -59,6 +59,7 @@ extern void limit_begin_stream(TimeLineID timeline, XLogRecPtr start);
 extern void limit_prepare_write(XLogRecPtr start, const char *data, size_t length, XLogRecPtr confirmed);
 extern void limit_synced(XLogRecPtr end);
 extern void limit_confirm(TimeLineID timeline, XLogRecPtr confirmed);
+extern void limit_sync(void);
 extern void limit_discard_from(XLogRecPtr position);
 extern void limit_restored(XLogSegNo segment, TimeLineID timeline);
 extern void limit_lift_if_idle(int elevel);
