@@ -376,6 +376,9 @@ sub _fail_over
 	if ($without_signal)
 	{
 		$self->_tell('a start without standby.signal promotes');
+
+		# Crash recovery keeps to the timeline in pg_control, which may be an old one.
+		$winner->query('CHECKPOINT');
 		chance(0.5) ? $winner->stop : $self->_cut_power($winner);
 		unlink $winner->data_dir . '/standby.signal';
 		$cluster->start($winner);
