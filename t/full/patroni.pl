@@ -3,6 +3,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use Headway::FailoverTool;
 use Headway::Ledger;
 use Headway::Patroni;
 use Headway::Wait;
@@ -52,44 +53,24 @@ $leader->create_extension;
 $leader->query('CREATE EXTENSION amcheck');
 my $ledger = Headway::Ledger->new($leader, accounts => 20_000);
 
-sub start_load
-{
-	$ledger->start($leader);
-	$ledger->wait_for_commits(500);
-	$leader->wait_until('SELECT sum(early_bytes) > 0 FROM headway.wal_senders');
-	$_->wait_until('SELECT pages_written > 0 FROM headway.double_writes') for @nodes;
-	return;
-}
-
-sub nothing_is_lost
+sub check_cluster
 {
 	my ($when) = @_;
 	($leader, $successor) = leader_and_successor(2);
-	my @tables = qw(ledger_accounts ledger_entries);
-	my $position = $leader->lsn('flush');
-	for my $node (grep { $_ != $leader } @nodes)
-	{
-		$node->wait_until("SELECT pg_last_wal_replay_lsn() >= '$position'");
-		is($node->contents(@tables), $leader->contents(@tables), $node->name . " equals the leader $when");
-	}
-	is($ledger->problems($leader), '', "the leader has every commit $when");
+	nothing_is_lost($when, $ledger, $leader, @nodes);
 	return;
 }
 
-start_load();
+start_load($ledger, $leader, @nodes);
 my $expected = $successor;
 command_ok([ @patronictl, qw(switchover --force --candidate), $successor->name ], 'switchover');
 $ledger->stop(errors_ok => 1);
-nothing_is_lost('after a switchover');
+check_cluster('after a switchover');
 is($leader->name, $expected->name, 'the candidate leads');
 
-# The successor gets WAL that the leader never flushes, and so ends ahead of it.
-start_load();
+start_load($ledger, $leader, @nodes);
 my ($failed, $log_offset) = ($leader, -s $leader->logfile);
-$failed->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
-$failed->wait_for_fault;
-$successor->wait_until("SELECT pg_last_wal_receive_lsn() > '" . $failed->lsn('flush') . "'");
-$failed->power_cut(loss => 100);
+cut_behind_standby($failed, $successor);
 $ledger->stop;
 ($leader) = leader_and_successor(1);
 isnt($leader->name, $failed->name, 'a standby takes over');
@@ -97,17 +78,17 @@ $ledger->start($leader);
 $failed->start;
 leader_and_successor(2);
 $ledger->stop;
-nothing_is_lost('after a failover');
+check_cluster('after a failover');
 like(slurp_file($failed->logfile, $log_offset), qr/running pg_rewind.*user=rewinder.*pg_rewind exit code=0/s,
 	'the old leader was rewound by the unprivileged role');
 unlike(slurp_file($failed->logfile, $log_offset), qr/basebackup/, 'and not rebuilt');
 
-start_load();
+start_load($ledger, $leader, @nodes);
 $_->power_off for @nodes;
 $_->power_cut for @nodes;
 $ledger->stop;
 $_->start for @nodes;
-nothing_is_lost('after a power cut of all');
+check_cluster('after a power cut of all');
 
 is($_->page_problems(restart => 0), '', $_->name . ' has whole pages')
   for (grep { $_ != $leader } @nodes), $leader;

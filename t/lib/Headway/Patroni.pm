@@ -6,6 +6,7 @@ use warnings FATAL => 'all';
 
 use parent 'Headway::Node';
 
+use Headway::FailoverTool qw(all_features);
 use JSON::PP;
 use PostgreSQL::Test::Utils;
 
@@ -41,7 +42,6 @@ sub new
 
 	my $address = '127.0.0.1:' . $self->port;
 	my $api_address = '127.0.0.1:' . PostgreSQL::Test::Cluster::get_free_port();
-	my %features = slurp_file('t/all_features.conf') =~ /^([\w.]+) = '?(\w+)/mg;
 	my $true = JSON::PP::true;
 
 	# JSON is YAML too.
@@ -64,7 +64,7 @@ sub new
 						synchronous_mode_strict => $true,
 						postgresql => {
 							use_pg_rewind => $true,
-							parameters => { %features, shared_buffers => '1MB' }
+							parameters => { all_features() }
 						}
 					}
 				},
