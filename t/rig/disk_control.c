@@ -56,7 +56,8 @@ static long
 undo_changes(const Cut *cut, int file, off_t size, UndoRecord **records, long count)
 {
 	long		size_changes_kept = changes_kept(cut, -1, count);
-	bool	   *settled;		/* the sectors of the durable writes passed so far */
+	bool	   *settled;		/* the sectors of the durable writes passed so
+								 * far */
 	off_t		highest = 0;
 	off_t	   *restored_from = calloc(count, sizeof(off_t));
 	off_t		gone_from = INT64_MAX;

@@ -71,7 +71,7 @@ copy_path(char *to, const char *path)
 static OpenChange
 begin_name_change(NameAction action, const char *path, const char *old_path)
 {
-	OpenChange	entry = {.list = -1, .change = {.pending = true, .action = action}};
+	OpenChange	entry = {.list = -1,.change = {.pending = true,.action = action}};
 	const char *relative = below_root(path);
 	char		gone[PATH_MAX];
 

@@ -67,7 +67,8 @@ typedef struct Control
 	uint64_t	read_nanoseconds;	/* for each read of a relation */
 	uint64_t	bytes_per_second;	/* 0 for no limit */
 	atomic_ullong queue_empty_at;
-	atomic_ullong prefetched_at[PREFETCH_SLOTS];	/* by a hash of file and block */
+	atomic_ullong prefetched_at[PREFETCH_SLOTS];	/* by a hash of file and
+													 * block */
 	atomic_bool power_off;
 	atomic_int	first_fault;	/* those before it are cleared */
 	atomic_int	next_fault;
