@@ -27,12 +27,19 @@ may_restore(XLogSegNo segment)
 	return segment < limit_of_cascades() / wal_segment_size;
 }
 
+/* How many bytes of a page in pg_wal replay may use. */
 static int
 page_limit(XLogRecPtr page)
 {
 	StandbyWal	wal = standby_wal();
 	XLogRecPtr	limit = limit_of_replay(&wal);
 
+	/*
+	 * A segment's last page holds no unconfirmed WAL.  A short read of it could
+	 * make core stream from the next segment, and leave a hole in this one.
+	 */
+	if (limit >= page && page == last_page_start(page, wal_segment_size))
+		return XLOG_BLCKSZ;
 	return limit <= page ? 0 : (int) Min(limit - page, XLOG_BLCKSZ);
 }
 
