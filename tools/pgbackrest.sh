@@ -21,5 +21,10 @@ rm -rf "$home"
 logged "$BUILD_DIR/logs/pgbackrest.log" "Installing pgBackRest" unpack
 loader=$(find "$home/root" -type f -name 'ld-linux*.so*')
 mkdir -p "${program%/*}"
-printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' "$loader" "${loader%/*}" "$home/root/usr/bin/pgbackrest" >"$program"
+
+# It starts its own workers by the name that it was called by.
+cat >"$program" <<END
+#!/bin/sh
+exec "$loader" --argv0 "$program" --library-path "${loader%/*}" "$home/root/usr/bin/pgbackrest" "\$@"
+END
 chmod a+rx "$program"

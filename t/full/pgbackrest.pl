@@ -21,7 +21,7 @@ my $standby = Headway::Node->new('standby');
 my $user = getpwuid($<);
 append_to_file(
 	"$home/pgbackrest.conf", join "\n",
-	'[global]', "cmd=$program", "repo1-path=$home/repository", 'repo1-retention-full=9', "lock-path=$home/locks",
+	'[global]', "repo1-path=$home/repository", 'repo1-retention-full=9', "lock-path=$home/locks",
 	"log-path=$PostgreSQL::Test::Utils::log_path", 'compress-type=lz4', 'start-fast=y', 'backup-standby=y', '[main]',
 	map {
 		my $node = ($primary, $standby)[ $_ - 1 ];
