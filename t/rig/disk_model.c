@@ -257,10 +257,10 @@ begin_change(int fd, off_t offset, off_t length, bool truncation, JournalSpan *s
 
 	write_journal(journal, record, (off_t) sizeof(*record) + saved, header.end);
 	if (span)
-		*span = (JournalSpan)
 	{
-		header.end, header.end + (off_t) sizeof(*record) + saved
-	};
+		span->start = header.end;
+		span->end = header.end + (off_t) sizeof(*record) + saved;
+	}
 	header.end += (off_t) sizeof(*record) + saved;
 	write_journal(journal, &header, sizeof(header), 0);
 	free(record);
@@ -322,12 +322,10 @@ records_so_far(ino_t inode)
 {
 	JournalHeader header;
 	int			journal = lock_journal(inode, 0, &header);
+	JournalSpan span = {0, journal >= 0 ? header.end : 0};
 
 	end_change(journal);
-	return (JournalSpan)
-	{
-		0, journal >= 0 ? header.end : 0
-	};
+	return span;
 }
 
 /* Makes durable the changes that had finished when it was called. */
