@@ -55,7 +55,7 @@ WITH settings AS (
     HAVING count(*) > 0
   UNION ALL
     SELECT 'torn_page_protection', 'helps',
-           format('%s full-page images make up about %s%% of %s of WAL. Set it on every standby first.',
+           format('%s full-page images make up about %s%% of %s of WAL.',
                   wal_fpi, round(100 * image_bytes / wal_bytes), pg_size_pretty(wal_bytes)),
            'double_writes'
     FROM settings, wal

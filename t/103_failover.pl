@@ -4,6 +4,7 @@ use warnings FATAL => 'all';
 
 use Headway::EarlySender;
 use Headway::Rewind;
+use PostgreSQL::Test::Utils;
 use Test::More;
 
 sub new_cluster
@@ -133,9 +134,18 @@ sub rejoins
 	$primary->commit_unflushed('unconfirmed', $standby);
 	$primary->lose_unflushed;
 	$other->promote;
-	$other->stop;
-	like((rewind($other, $standby))[1], qr/source is a standby that may hold unconfirmed WAL/, 'pg_rewind does not copy unconfirmed WAL');
-	$standby->stop;
+	$_->stop for $other, $standby;
+	command_fails_like(
+		[ 'pg_rewind', '--target-pgdata' => $other->data_dir, '--source-pgdata' => $standby->data_dir ],
+		qr/source is a standby that may hold unconfirmed WAL/,
+		'pg_rewind refuses to copy unconfirmed WAL from a stopped standby');
+
+	$standby->start;
+	like((rewind($other, $standby))[1], qr/Done!/, 'and works from a running one');
+	$other->configure(primary_conninfo => '');
+	$other->start_and_settle;
+	is($other->rows, '', 'which leaves that WAL out');
+	$_->stop for $other, $standby;
 }
 
 {

@@ -19,6 +19,7 @@
  * replay_limit.c	the standby's state, and the file that keeps it
  * segment_bytes.c	compares and zeroes unconfirmed WAL in its file
  * receiver.c		the walreceiver: writes at once, publishes when confirmed
+ * copies.c			keeps unconfirmed WAL out of base backups and rewinds
  * replay.c			the startup process: the limit, the archive, timelines
  * promotion.c		replays unconfirmed WAL for a promotion
  */

@@ -297,20 +297,6 @@ shown_position(XLogRecPtr published)
 	return end == InvalidXLogRecPtr ? published : Max(end, replayed);
 }
 
-/* Early bytes may arrive while a backup reads, even where there are none now. */
-static XLogRecPtr
-backup_limit(void)
-{
-	XLogRecPtr	replaying;
-	XLogRecPtr	flushed;
-
-	if (!RecoveryInProgress())
-		return PG_UINT64_MAX;
-	replaying = GetCurrentReplayRecPtr(NULL);
-	flushed = GetWalRcvFlushRecPtr(NULL, NULL);
-	return Max(replaying, flushed);
-}
-
 const WalReceiveHooks receiver_hooks = {
 	.connecting = connection_options,
 	.stream_started = stream_started,
@@ -321,4 +307,5 @@ const WalReceiveHooks receiver_hooks = {
 	.timeline_ended = timeline_ended,
 	.shown = shown_position,
 	.backup_limit = backup_limit,
+	.file_read = hide_unconfirmed_wal,
 };

@@ -88,6 +88,10 @@ extern Receiver *receiver;
 extern const WalReceiveHooks receiver_hooks;
 extern void receiver_init(void);
 
+/* copies.c */
+extern XLogRecPtr backup_limit(void);
+extern void hide_unconfirmed_wal(const char *path, int fd, off_t offset, char *data, Size length);
+
 /* replay.c */
 extern const WalReplayHooks replay_hooks;
 extern void replay_init(void);
