@@ -3,122 +3,162 @@ use v5.36;
 use warnings FATAL => 'all';
 
 use Headway::Bench;
+use Headway::Decoding;
 
-my @metrics = ('seconds', 'MB spilled', 'MB of memory');
+my @metrics = ('CPU seconds', 'MB spilled', 'MB of memory');
+my $tenth = 'on, a tenth of the load';
 
 sub storm_node ($run)
 {
 	my $node = $run->{node} = $run->node('primary');
 	$node->init(allows_streaming => 'logical');
-	$node->configure(autovacuum => 'off', synchronous_commit => 'off', max_connections => 70, max_wal_size => '4GB');
+	$node->configure(autovacuum => 'off', synchronous_commit => 'off', max_prepared_transactions => 500, shared_buffers => '128MB', max_wal_size => '4GB');
 	$node->start;
-	$node->query('CREATE EXTENSION pg_headway; CREATE EXTENSION dblink; CREATE TABLE t (id int); CREATE PUBLICATION p FOR TABLE t');
+	$node->query('CREATE EXTENSION pg_headway; CREATE EXTENSION dblink; CREATE ROLE reader; CREATE TABLE t (id int); CREATE PUBLICATION p FOR ALL TABLES');
 	return;
 }
 
-# Makes a slot whose WAL has the storm, beside "open" transactions of one row.
-sub record_storm ($run, $slot, %storm)
+# Makes a slot whose WAL has the "storm", beside "open" transactions of one row.
+# The storm is a function of the size, and "before" another, for what precedes the slot.
+sub record_storm ($run, $slot, $size, %load)
 {
 	my $node = $run->{node};
 	my $connection = $node->connstr('postgres') =~ s/'/''/gr;
-	my @open = map { "open$_" } 1 .. $storm{open} // 1;
-	my $write = $storm{writes} ? "PERFORM dblink_exec('open1', 'INSERT INTO t VALUES (2)');" : '';
-	my $storm = $storm{vacuums} ? 'VACUUM ANALYZE analyzed;' x $storm{vacuums} : qq{
-		DO \$\$ BEGIN FOR i IN 1..$storm{pairs} LOOP
-			EXECUTE format('CREATE TABLE %s_%s (id int)', '$slot', i); COMMIT;
-			EXECUTE format('DROP TABLE %s_%s', '$slot', i); COMMIT; $write
-		END LOOP; END \$\$;};
 
+	# To a slot without two-phase decoding, a prepared transaction is an open one.
+	my @others = 2 .. ($load{open} ? $load{open}->($size) : 1);
 	$node->query(
-		"CREATE TABLE IF NOT EXISTS analyzed AS SELECT 1 AS id; VACUUM; CHECKPOINT;
-		SELECT pg_create_logical_replication_slot('$slot', 'pgoutput');"
-		  . join('', map { "SELECT dblink_connect('$_', '$connection'), dblink_exec('$_', 'BEGIN; INSERT INTO t VALUES (1)');" } @open)
-		  . $storm
-		  . join('', map { "SELECT dblink_exec('$_', 'COMMIT');" } @open));
+		join ';',
+		"CREATE SCHEMA $slot; SET search_path = $slot, public",
+		$load{before} ? $load{before}->($size) : (),
+		"CHECKPOINT; SELECT pg_create_logical_replication_slot('$slot', 'pgoutput')",
+		"SELECT dblink_connect('open', '$connection'), dblink_exec('open', 'BEGIN; INSERT INTO t VALUES (1)')",
+		map({ "BEGIN; INSERT INTO t VALUES (1); PREPARE TRANSACTION '$_'" } @others),
+		$load{storm}->($size),
+		"SELECT dblink_exec('open', 'COMMIT')",
+		map { "COMMIT PREPARED '$_'" } @others);
 	$run->{end}{$slot} = $node->query("SELECT pg_logical_emit_message(false, '', '', true)");
 	return;
 }
 
-sub decode_storm ($run, $slot, $setting)
+# Decodes a slot's WAL in a new session.  With streaming, only the rows are compared.
+sub decode_storm ($run, $slot, $setting, %load)
 {
 	my $node = $run->{node};
+	my $nanoseconds = "split_part(pg_read_file('/proc/self/schedstat'), ' ', 1)::numeric";
+	my ($output, $options) =
+	  $load{streaming}
+	  ? ("count(*) FILTER (WHERE get_byte(data, 0) = ascii('I'))", "'4', 'streaming', 'on'")
+	  : ("md5(string_agg(data, ''))", "'1'");
+
 	$node->query('SELECT headway.reset_stats(), pg_stat_reset_replication_slot(NULL)');
 	my ($digest, $seconds, $kilobytes) = split /\n/, $node->query(
 		"SET pg_headway.lazy_snapshots = $setting;
-		SELECT clock_timestamp() AS start \\gset
-		SELECT md5(string_agg(data, '')) FROM pg_logical_slot_peek_binary_changes('$slot', '$run->{end}{$slot}', NULL,
-			'proto_version', '1', 'publication_names', 'p');
-		SELECT extract(epoch FROM clock_timestamp() - :'start');
+		SELECT $nanoseconds AS start \\gset
+		SELECT $output FROM pg_logical_slot_peek_binary_changes('$slot', '$run->{end}{$slot}', NULL,
+			'publication_names', 'p', 'proto_version', $options);
+		SELECT ($nanoseconds - :start) / 1e9;
 		SELECT substring(pg_read_file('/proc/self/status') FROM 'VmHWM:\\s*(\\d+)')");
 
 	expect_equal('lazy snapshots ran', $node->counter('decoding', 'snapshots_deferred') > 0, $setting eq 'on');
-	push $run->{digests}{$slot}->@*, $digest;
+	expect_equal('the decoded output', $digest, $run->{digests}{$slot} //= $digest);
 	return {
-		seconds => $seconds,
+		'CPU seconds' => $seconds,
 		'MB spilled' => $node->query("SELECT spill_bytes / 1e6 FROM pg_stat_replication_slots WHERE slot_name = '$slot'"),
 		'MB of memory' => $kilobytes / 1024
 	};
 }
 
-sub outputs_agree ($run)
-{
-	for my $digests (values $run->{digests}->%*)
-	{
-		expect_equal('the decoded output', $_, $digests->[0]) for @$digests;
-	}
-	return;
-}
-
-sub storm_workload ($name, $title, $target, %storm)
+# Compares off with on, and on with a tenth of the load.
+sub storm_workload ($name, $title, $size, %load)
 {
 	return workload(
 		name => $name,
 		title => $title,
 		disk => {},
-		demo => $storm{demo},
+		demo => $load{demo},
 		lower_is_better => 1,
 		metrics => \@metrics,
-		variants => [qw(off on)],
-		targets => $target && [ { variant => 'on', over => 'off', at_least => $target } ],
-		setup => sub ($run) { storm_node($run); record_storm($run, 'storm', %storm) },
-		measure => sub ($run, $variant) { decode_storm($run, 'storm', $variant) },
-		check => \&outputs_agree);
+		variants => [ qw(off on), $tenth ],
+		no_gains => [$tenth],
+		targets => [
+			{ variant => 'on', over => 'off', at_least => $load{gain} // 1 },
+			{ variant => 'on', over => $tenth, metric => 'CPU seconds', at_most => 15 }
+		],
+		setup => sub ($run) {
+			storm_node($run);
+			record_storm($run, 'tenth', $size / 10, %load) unless $run->is_demo;
+			record_storm($run, 'whole', $size, %load);
+		},
+		measure => sub ($run, $variant) { decode_storm($run, $variant eq $tenth ? ('tenth', 'on') : ('whole', $variant), %load) },
+		check => sub ($run) { decode_storm($run, 'whole', 'on', %load) });
 }
 
-storm_workload('pairs', '10,000 CREATE and DROP pairs beside a one-row transaction', 9, pairs => 10_000, demo => 1);
-storm_workload('writing', '10,000 pairs, with a write after each', 9, pairs => 10_000, writes => 1);
-storm_workload('vacuums', '10,000 runs of VACUUM ANALYZE beside a one-row transaction', undef, vacuums => 10_000);
-storm_workload('idle', '1,500 pairs beside 50 idle transactions', undef, pairs => 1500, open => 50);
+# A storm that repeats those statements, each in its own transaction.
+sub repeating (@statements)
+{
+	return sub ($size) { each_number($size, @statements) };
+}
 
+my @pair = ('CREATE TABLE passing%s (id int)', 'DROP TABLE passing%s');
+my ($create, $write) = ('CREATE TABLE kept%s (id int)', 'INSERT INTO kept%s VALUES (1)');
+my $temporary = 'CREATE TEMP TABLE scratch%s (id serial PRIMARY KEY, a text, b text, c int) ON COMMIT DROP';
+
+storm_workload('pairs', '10,000 CREATE and DROP pairs beside a one-row transaction', 10_000, storm => repeating(@pair), gain => 9, demo => 1);
+storm_workload(
+	'writing', '10,000 pairs, with a write after each', 10_000,
+	storm => repeating(@pair, "SELECT dblink_exec('open', 'INSERT INTO t VALUES (2)')"),
+	gain => 9);
+storm_workload(
+	'vacuums', '4,000 runs of VACUUM ANALYZE', 4000,
+	before => sub ($size) { 'CREATE TABLE analyzed AS SELECT 1 AS id' },
+	storm => sub ($size) { 'VACUUM ANALYZE analyzed;' x $size });
+storm_workload(
+	'tables', '4,000 tables that are written and stay, with a temporary table beside each', 4000,
+	storm => repeating($create, $write, 'CREATE TEMP TABLE scratch%s (id int) ON COMMIT DROP'));
+storm_workload(
+	'schemas', '3,000 schemas, each with a table that is written', 3000,
+	storm => sub ($size) {
+		each_number($size, "CREATE SCHEMA s${size}_%1\$s; CREATE TABLE s${size}_%1\$s.kept (id int)", "INSERT INTO s${size}_%s.kept VALUES (1)");
+	});
+storm_workload(
+	'grants', 'a GRANT on each of 4,000 tables that have been written', 4000,
+	before => repeating($create),
+	storm => sub ($size) { join ';', map { each_number($size, $_) } $write, 'GRANT SELECT ON kept%s TO reader' });
+storm_workload(
+	'truncates', '4,000 TRUNCATEs of one table, with a write after each', 4000,
+	before => sub ($size) { 'CREATE TABLE staging (id int PRIMARY KEY)' },
+	storm => repeating('TRUNCATE staging', 'INSERT INTO staging VALUES (1)'));
+storm_workload(
+	'streaming', 'with streaming: 5 open transactions, 3,000 temporary tables, then writes to 3,000 tables', 3000,
+	streaming => 1,
+	open => sub ($size) { 5 },
+	before => repeating($create),
+	storm => sub ($size) { join ';', map { each_number($size, $_) } $temporary, $write });
+storm_workload('idle', '500 pairs beside 500 idle transactions', 500, open => sub ($size) { $size }, storm => repeating(@pair));
+
+my @growth_sizes = (1000, 3000, 10_000);
 workload(
 	name => 'growth',
-	title => 'from 3,000 to 100,000 pairs (stock would spill 80 GB there)',
+	title => 'from 1,000 to 10,000 pairs',
 	disk => 'real',
+	rounds => 1,
 	no_gains => 1,
-	lower_is_better => 1,
 	metrics => \@metrics,
-	variants => [ (map { ("off $_", "on $_") } 3000, 10_000, 30_000), 'on 100000' ],
-	targets => [
-		{ variant => 'on 30000', over => 'off 30000', at_least => 40 },
-		{ variant => 'on 100000', over => 'on 10000', metric => 'seconds', at_most => 12 }
-	],
+	variants => [ map { ("off $_", "on $_") } @growth_sizes ],
 	setup => sub ($run) {
 		storm_node($run);
-		record_storm($run, "storm$_", pairs => $_) for 3000, 10_000, 30_000, 100_000;
+		record_storm($run, "storm$_", $_, storm => repeating(@pair)) for @growth_sizes;
 	},
 	measure => sub ($run, $variant) {
 		my ($setting, $pairs) = split ' ', $variant;
-		my $result = $run->{last}{$setting}{$pairs} = decode_storm($run, "storm$pairs", $setting);
+		my $result = decode_storm($run, "storm$pairs", $setting);
 		for my $metric (@metrics)
 		{
-			my %series = map {
-				my $points = $run->{last}{$_};
-				$_ => [ map { [ 2 * $_, $points->{$_}{$metric} ] } sort { $a <=> $b } keys %$points ]
-			} keys $run->{last}->%*;
-			$run->chart(lc $metric =~ s/.* //r, x => 'catalog commits', y => $metric, log => $metric eq 'seconds', series => \%series);
+			push $run->{series}{$metric}{$setting}->@*, [ 2 * $pairs, $result->{$metric} ];
+			$run->chart(lc $metric =~ s/.* //r, x => 'catalog commits', y => $metric, log => $metric eq 'CPU seconds', series => $run->{series}{$metric});
 		}
 		return $result;
-	},
-	check => \&outputs_agree);
+	});
 
 1;

@@ -70,13 +70,13 @@ sub demo_table (@results)
 sub _workload_table ($result)
 {
 	my ($first, @others) = $result->{metrics}->@*;
-	my ($rounds, $base) = (round_count($result), $result->{variants}[0]);
-	my @gain_columns = $result->{no_gains} ? () : $rounds == 1 ? 'gain' : ('gain', '95% interval');
+	my ($rounds, $gains) = (round_count($result), gains($result));
+	my @gain_columns = !%$gains ? () : $rounds == 1 ? 'gain' : ('gain', '95% interval');
 	my @rows = [ 'variant', $first, @gain_columns, @others ];
 
 	for my $variant ($result->{variants}->@*)
 	{
-		my $gain = $variant eq $base ? undef : ratio($result, $variant, $base);
+		my $gain = $gains->{$variant};
 		my @gain_cells = (_times($gain, $rounds == 1 ? 3 : 2), _interval($gain));
 		my ($figure, @other_figures) = map { round_figure(typical($result, $variant, $_)) } $first, @others;
 		push @rows, [ $variant, $figure, @gain_cells[ 0 .. $#gain_columns ], @other_figures ];
@@ -134,10 +134,8 @@ sub _csv_lines ($result)
 
 sub _bars ($result)
 {
-	my ($base, @others) = $result->{variants}->@*;
-	return if $result->{no_gains};
-	return map { [ "$result->{name}: $_", $_, ratio($result, $_, $base)->{value} ] }
-	  grep { ratio($result, $_, $base) } @others;
+	my $gains = gains($result);
+	return map { [ "$result->{name}: $_", $_, $gains->{$_}{value} ] } grep { $gains->{$_} } $result->{variants}->@*;
 }
 
 sub _write ($path, @text)

@@ -9,7 +9,7 @@ use warnings FATAL => 'all';
 use Exporter 'import';
 use List::Util qw(all any max sum);
 
-our @EXPORT = qw(round_count typical ratio verdict is_precise);
+our @EXPORT = qw(round_count typical ratio gains verdict is_precise);
 
 # Student's t for a 95% interval.  Past the table, the series is within 0.1%.
 sub _student ($degrees_of_freedom)
@@ -57,6 +57,15 @@ sub ratio ($result, $variant, $over, $metric = undef)
 	return scalar _estimate(map { $above->[$_] / $below->[$_] } grep { $above->[$_] && $below->[$_] } 0 .. $#$above);
 }
 
+# Maps each variant that has the same load as the first to its gain over that.
+sub gains ($result)
+{
+	my ($base, @others) = $result->{variants}->@*;
+	my $exempt = $result->{no_gains};
+	my %has_none = map { $_ => 1 } ref $exempt ? @$exempt : $exempt ? @others : ();
+	return { map { $_ => ratio($result, $_, $base) } grep { !$has_none{$_} } @others };
+}
+
 # A target is met or missed only if the whole interval says so.
 sub verdict ($target, $ratio)
 {
@@ -70,11 +79,10 @@ sub verdict ($target, $ratio)
 # its value?  A workload with neither is judged by its first metric.
 sub is_precise ($result, $fraction)
 {
-	my ($base, @others) = $result->{variants}->@*;
 	my @estimates = grep { defined } (
-		$result->{no_gains} ? () : map({ ratio($result, $_, $base) } @others),
+		values gains($result)->%*,
 		map { ratio($result, $_->@{qw(variant over metric)}) } ($result->{targets} // [])->@*);
-	@estimates = map { _estimate(grep { $_ } _series($result, $_, $result->{metrics}[0])) } $base, @others
+	@estimates = map { _estimate(grep { $_ } _series($result, $_, $result->{metrics}[0])) } $result->{variants}->@*
 	  unless @estimates;
 	return all { $_->{high} && $_->{high} <= $_->{value} * (1 + $fraction) } @estimates;
 }

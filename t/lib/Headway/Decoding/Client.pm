@@ -67,10 +67,16 @@ sub is_running ($self)
 	return $self->{process}->pumpable;
 }
 
+# Returns whether it succeeded.
+sub wait_for_exit ($self)
+{
+	return $self->{succeeded} //= $self->{process}->finish ? 1 : 0;
+}
+
 # Waits for its end, and returns what it got.  With "stopped", it may have failed.
 sub finish ($self, %options)
 {
-	$self->{process}->finish or $options{stopped} or croak "pg_recvlogical failed: $self->{errors}";
+	$self->wait_for_exit or $options{stopped} or croak "pg_recvlogical failed: $self->{errors}";
 	if (defined $self->{node}{_pid})
 	{
 		$self->{node}->wait_until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '$self->{slot}'");
