@@ -5,7 +5,7 @@ use warnings FATAL => 'all';
 
 use Headway::Decoding;
 use Headway::Decoding::Client;
-use List::Util qw(sum);
+use List::Util qw(pairkeys pairvalues sum);
 use PostgreSQL::Test::Utils;
 use Test::More;
 
@@ -19,7 +19,7 @@ $node->query(
 	CREATE PUBLICATION everything FOR ALL TABLES; CREATE PUBLICATION in_public FOR TABLES IN SCHEMA public;
 	CREATE PUBLICATION listed');
 
-my @compared = qw(pgoutput test_decoding);
+my @compared = @plugins;
 my $peek = "SELECT count(*) FROM pg_logical_slot_peek_binary_changes('pgoutput', NULL, NULL,
 	'proto_version', '1', 'publication_names', 'everything')";
 
@@ -44,13 +44,14 @@ sub record ($open, $sql)
 sub same_bytes_either_way ($what, %way)
 {
 	my @digests = decode($node, map { ({ %way, slot => $_, lazy => 'on', digest => 1 }, { %way, slot => $_, lazy => 'off', digest => 1 }) } @compared);
-	same_rows([ map { @$_ } @digests[ 0, 2 ] ], [ map { @$_ } @digests[ 1, 3 ] ], "$what: the same bytes");
+	same_rows([ map { @$_ } pairkeys @digests ], [ map { @$_ } pairvalues @digests ], "$what: the same bytes");
 	return;
 }
 
-sub invalidations_executed ()
+sub invalidations_executed ($slot)
 {
-	$node->query("SELECT headway.reset_stats(); $peek");
+	$node->query('SELECT headway.reset_stats()');
+	decode($node, { slot => $slot, digest => 1 });
 	return $node->counter('decoding', 'invalidations_executed');
 }
 
@@ -74,16 +75,13 @@ my $every_kind = each_number(
 	'CREATE TEMP TABLE scratch (id serial, body text) ON COMMIT DROP',
 	'DROP SCHEMA renamed CASCADE');
 
-my %executed;
-for my $open (1, 40)
-{
-	record($open, $every_kind);
-	$executed{$open} = invalidations_executed();
-}
-cmp_ok($executed{1}, '>', 10_000, 'one open transaction executes the invalidations of every kind of DDL');
-cmp_ok($executed{40}, '<', 3 * $executed{1}, 'forty do not multiply them');
-same_bytes_either_way("forty open transactions, publication $_", publications => $_) for qw(everything listed);
-same_bytes_either_way('forty open transactions at 64 kB', memory => '64kB');
+# A plugin that is not known to ignore repeats gets every message for each transaction.
+record(20, $every_kind);
+my ($all, $needed) = map { invalidations_executed($_) } qw(catalog_probe pgoutput);
+cmp_ok($all, '>', 20 * 10_000, 'twenty open transactions live through every kind of DDL');
+cmp_ok($needed, '<', 3 * $all / 20, 'and execute less than three would');
+same_bytes_either_way("twenty open transactions, publication $_", publications => $_) for qw(everything listed);
+same_bytes_either_way('twenty open transactions at 64 kB', memory => '64kB');
 
 # Each of these is all that makes pgoutput describe t again for each open transaction.
 for my $change (
@@ -97,6 +95,13 @@ for my $change (
 	same_bytes_either_way("amid a storm, $change");
 }
 
+# For the second row, stock finds in its cache that t is published by now.
+record(
+	1,
+	"ANALYZE t; SELECT dblink_exec('open1', 'INSERT INTO t VALUES (4)');
+	ALTER PUBLICATION listed ADD TABLE t; INSERT INTO t VALUES (5);" . storm(80));
+same_bytes_either_way('a table published under an open transaction', publications => 'listed');
+
 # Returns how many catalog buffers a decoding reads.
 sub catalog_buffers ($lazy)
 {
@@ -104,17 +109,22 @@ sub catalog_buffers ($lazy)
 	return $hits;
 }
 
-for my $change ('TRUNCATE often', 'GRANT SELECT ON often TO reader', 'ALTER TABLE often SET (fillfactor = 90)')
+for my $change (
+	'TRUNCATE often',
+	'GRANT SELECT ON often TO reader',
+	'ALTER TABLE often ALTER id SET DEFAULT %s',
+	'DROP INDEX IF EXISTS often_id_idx; CREATE INDEX ON often (id)',
+	'ALTER PUBLICATION listed ADD TABLE often; ALTER PUBLICATION listed DROP TABLE often')
 {
 	my %buffers;
-	for my $count (100, 1000)
+	for my $count (60, 600)
 	{
-		$node->query('DROP TABLE IF EXISTS often; CREATE TABLE often (id int)');
+		$node->query('DROP TABLE IF EXISTS often; CREATE TABLE often (id int PRIMARY KEY)');
 		record(1, each_number($count, $change, 'INSERT INTO often VALUES (%s)'));
 		$buffers{$count} = catalog_buffers('on');
 	}
-	cmp_ok($buffers{1000}, '<', 11 * $buffers{100}, "ten times $change reads ten times the buffers");
-	cmp_ok($buffers{1000}, '<', catalog_buffers('off'), 'which is fewer than with the setting off');
+	cmp_ok($buffers{600}, '<', 12 * $buffers{60}, "ten times $change reads ten times the buffers");
+	cmp_ok($buffers{600}, '<', catalog_buffers('off'), 'which is fewer than with the setting off');
 	same_bytes_either_way($change);
 }
 

@@ -41,7 +41,7 @@ static struct
 	bool		open;
 	Size		bytes;
 	TimestampTz started;
-}			batch;
+} batch;
 
 /* When the walsender last finished a record with time to spare. */
 static TimestampTz record_started;
@@ -82,7 +82,7 @@ send_batch(void)
 	if (MyReplicationSlot != NULL && pq_flush_if_writable() == 0 && pq_is_send_pending())
 		start_timer();
 	else
-		batch.open = false;
+		batch.		open = false;
 }
 
 /* Should the batch go out with the message that has just been counted in it? */
@@ -99,17 +99,22 @@ batch_is_due(const LogicalDecodingContext *ctx, TimestampTz now)
 static bool
 gather_message(LogicalDecodingContext *ctx, TimestampTz now)
 {
-	/* Core sends the batch without telling us, such as before it waits for WAL. */
+	/*
+	 * Core sends the batch without telling us, such as before it waits for
+	 * WAL.
+	 */
 	if (!batch.open || !pq_is_send_pending())
 	{
-		batch.bytes = 0;
-		batch.started = now;
+		batch.		bytes = 0;
+		batch.		started = now;
+
 		slot_count(SENDS, 1);
 	}
 	slot_count(MESSAGES_SENT, 1);
 
-	batch.bytes += MESSAGE_HEADER_BYTES + ctx->out->len;
-	batch.open = batch_decoded_output && !batch_is_due(ctx, now);
+	batch.		bytes += MESSAGE_HEADER_BYTES + ctx->out->len;
+	batch.		open = batch_decoded_output && !batch_is_due(ctx, now);
+
 	if (!batch.open)
 		return false;
 

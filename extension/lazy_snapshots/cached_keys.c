@@ -1,12 +1,12 @@
 /*
  * cached_keys.c
- *		Executes a stretch of the message log in full only once.
+ *		Skips the invalidation messages that would find nothing cached.
  *
  * Each open transaction executes the messages of all commits that it has lived
  * through.  But a message does nothing the second time, unless the entry that
- * it names has been cached again since.  So once a stretch has been executed,
- * we note the key of each entry that the catcache or the relcache loads, and
- * later transactions execute only the messages with those keys.  README.md
+ * it names has been cached again since, and its own commit was the first time.
+ * So we note the key of each entry that the catcache or the relcache loads, and
+ * open transactions execute only the messages with those keys.  README.md
  * tells why that is enough for the caches that are built on those two.
  */
 #include "postgres.h"
@@ -92,7 +92,10 @@ cached_keys_restart(Decoder *decoder, LogPosition start)
 		cached = decoder->cached_keys = MemoryContextAllocZero(decoder->builder->context, sizeof(CachedKeys));
 	}
 
-	/* A short transaction must not make us forget what the long ones will need. */
+	/*
+	 * A short transaction must not make us forget what the long ones will
+	 * need.
+	 */
 	if (cached->complete && start > cached->known_from &&
 		(cached->count <= FEW_CACHED_KEYS || start - cached->known_from > decoder->log.end - start))
 		return;
@@ -101,6 +104,17 @@ cached_keys_restart(Decoder *decoder, LogPosition start)
 	cached->known_from = start;
 	cached->count = 0;
 	memset(cached->places, 0, sizeof(cached->places));
+}
+
+/*
+ * Starts noting keys, unless we do so already.  Each message from here on is
+ * executed by its own commit, so what is cached now needs no note.
+ */
+void
+cached_keys_resume(Decoder *decoder)
+{
+	if (decoder->cached_keys == NULL || !decoder->cached_keys->complete)
+		cached_keys_restart(decoder, decoder->log.end);
 }
 
 /* Executes one message, and counts it. */
@@ -124,7 +138,10 @@ cached_keys_invalidate(Decoder *decoder, LogPosition from, LogPosition to)
 	{
 		known_from = Min(Max(from, cached->known_from), to);
 
-		/* Until the latest commit has been decoded, nobody has executed its messages. */
+		/*
+		 * Until the latest commit has been decoded, nobody has executed its
+		 * messages.
+		 */
 		if (delivery_find_top_level(decoder, decoder->committer) != NULL)
 			known_to = Min(Max(known_from, decoder->committer_start), to);
 	}

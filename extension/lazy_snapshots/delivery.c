@@ -77,7 +77,7 @@ void
 delivery_on_need(SnapBuild *builder, TransactionId xid, XLogRecPtr lsn)
 {
 	Decoder    *decoder = decoder_of(builder);
-	XLogReaderState *reader = ((LogicalDecodingContext *) builder->reorder->private_data)->reader;
+	XLogReaderState *reader = decoder_reader(decoder);
 
 	if (unlikely(XLogRecGetRmid(reader) == RM_LOGICALMSG_ID))
 	{
@@ -177,6 +177,7 @@ delivery_defer(SnapBuild *builder, TransactionId xid, XLogRecPtr lsn)
 		MemoryContext caller = MemoryContextSwitchTo(builder->context);
 
 		decoder->has_deferred = true;
+		cached_keys_resume(decoder);
 		message_log_append(&decoder->log, messages, count, logical_decoding_work_mem * (Size) 1024);
 		SNAPSHOT_LOG_POSITION(builder->snapshot) = decoder->log.end;
 		MemoryContextSwitchTo(caller);

@@ -54,13 +54,11 @@ static void
 note_cached_entry(int8 kind, uint32 key)
 {
 	MessageKey	message_key = {.kind = kind,.key = key};
-	Decoder    *decoder;
+	Decoder    *decoder = newest_decoder();
 
-	if (slist_is_empty(&decoders))
+	if (decoder == NULL)
 		return;
 
-	/* Any older one belongs to a command that has failed. */
-	decoder = slist_head_element(Decoder, node, &decoders);
 	cached_keys_add(decoder, message_key);
 	if (lazy_snapshots)
 		publication_caches_add(decoder, message_key);

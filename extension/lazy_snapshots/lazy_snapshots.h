@@ -10,6 +10,7 @@
  * cached_keys.c		skips the invalidations that would find nothing cached
  * publication_caches.c	makes the catcache forget dropped tables and schemas
  * row_versions.c		finds a catalog row among its many versions
+ * version_sets.c		does the same for a set of rows
  */
 #ifndef LAZY_SNAPSHOTS_H
 #define LAZY_SNAPSHOTS_H
@@ -21,6 +22,7 @@
 #include "replication/snapbuild_internal.h"
 #include "replication/snapshot_hooks.h"
 #include "slot_counters.h"
+#include "utils/hsearch.h"
 
 /* On a top-level transaction whose queue lacks the builder's snapshot. */
 #define RBTXN_IS_STALE RBTXN_HOOK_FLAG
@@ -61,7 +63,7 @@ typedef struct Decoder
 	TransactionId messenger;
 	XLogRecPtr	messenger_end;
 
-	struct CachedKeys *cached_keys; /* NULL until a replay has used the log */
+	struct CachedKeys *cached_keys; /* NULL until a commit is deferred */
 
 	/* The catcaches that tell which publications have a table or a schema. */
 	struct
@@ -70,6 +72,13 @@ typedef struct Decoder
 		int			commits_since_sweep;
 		XLogRecPtr	changed_at; /* the latest commit that changed an answer */
 	}			publications;
+
+	/* The catalog scans that replays have made; both NULL at first. */
+	struct
+	{
+		MemoryContext context;
+		HTAB	   *table;
+	}			version_sets;
 
 	/* The replay under way. */
 	struct
@@ -87,6 +96,7 @@ extern slist_head decoders;
 /* snapshots.c */
 extern bool snapshot_build(SnapBuild *builder, Snapshot header);
 extern bool snapshot_lists_xid(Snapshot snapshot, TransactionId xid);
+extern bool snapshot_is_of(Snapshot snapshot, TransactionId xid);
 extern bool snapshot_overwrite(Snapshot copy, Snapshot next);
 extern void snapshots_purge(Decoder *decoder);
 
@@ -106,6 +116,7 @@ extern const ChunkStore log_files;
 
 /* cached_keys.c */
 extern void cached_keys_add(Decoder *decoder, MessageKey key);
+extern void cached_keys_resume(Decoder *decoder);
 extern void cached_keys_restart(Decoder *decoder, LogPosition start);
 extern void cached_keys_invalidate(Decoder *decoder, LogPosition from, LogPosition to);
 
@@ -116,6 +127,22 @@ extern void publication_caches_on_commit(Decoder *decoder, const SharedInvalidat
 
 /* row_versions.c */
 extern bool row_versions_next(IndexScanDesc scan, TupleTableSlot *slot);
+
+/* version_sets.c */
+extern bool version_sets_next(Decoder *decoder, IndexScanDesc scan, TupleTableSlot *slot);
+
+static inline XLogReaderState *
+decoder_reader(const Decoder *decoder)
+{
+	return ((LogicalDecodingContext *) decoder->builder->reorder->private_data)->reader;
+}
+
+/* The one at work.  Any older one belongs to a command that has failed. */
+static inline Decoder *
+newest_decoder(void)
+{
+	return slist_is_empty(&decoders) ? NULL : slist_head_element(Decoder, node, &decoders);
+}
 
 /* There is more than one only until a failed command's memory is freed. */
 static inline Decoder *

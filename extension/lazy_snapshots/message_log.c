@@ -204,6 +204,7 @@ select_key(Selection *selection, MessageKey key)
 static void
 select_keyless(Selection *selection)
 {
+	const MessageKey all_relations = {SHAREDINVALRELCACHE_ID, InvalidOid};
 	const MessageChunk *chunk = selection->chunk;
 
 	for (uint32 link = chunk->chains[ALWAYS_CHAIN]; link > selection->first; link = chunk->links[link - 1])
@@ -213,7 +214,7 @@ select_keyless(Selection *selection)
 		if (link <= selection->end && !for_all_relations)
 			set_bit(selection->slots, link - 1);
 	}
-	select_key(selection, (MessageKey) {SHAREDINVALRELCACHE_ID, InvalidOid});
+	select_key(selection, all_relations);
 }
 
 /* Selects a message of each kind that is not yet in kinds_seen, and adds it there. */

@@ -97,7 +97,10 @@ replay_clean_caches(ReorderBuffer *rb, ReorderBufferTXN *txn, bool failed)
 		else
 			cached_keys_invalidate(decoder, start, end);
 
-		/* Core goes on to execute the transaction's own messages, or to reset the caches. */
+		/*
+		 * Core goes on to execute the transaction's own messages, or to reset
+		 * the caches.
+		 */
 		if (!rbtxn_skip_prepared(txn))
 			cached_keys_restart(decoder, start);
 	}

@@ -9,7 +9,7 @@
  * or a few updates further on.
  *
  * A remembered position is only a guess.  A row counts if it has the key and is
- * visible, and there is only one such row.  Otherwise the index decides.
+ * visible, and there is only one such row.  Otherwise version_sets.c decides.
  */
 #include "postgres.h"
 
@@ -23,7 +23,6 @@
 #include "lazy_snapshots.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
-#include "utils/builtins.h"
 #include "utils/fmgroids.h"
 #include "utils/hsearch.h"
 #include "utils/rel.h"
@@ -45,15 +44,13 @@ typedef struct RememberedRow
 
 static HTAB *remembered_rows = NULL;
 
-/* Does the scan ask for the one row that had these OIDs at some time in the past? */
+/* Does the scan ask for the one row that has these OIDs? */
 static bool
 looks_up_one_row(IndexScanDesc scan)
 {
 	Form_pg_index index = scan->indexRelation->rd_index;
 
-	if (scan->xs_snapshot->snapshot_type != SNAPSHOT_HISTORIC_MVCC ||
-		!IsCatalogRelation(scan->heapRelation) ||
-		!(index->indisunique || index->indexrelid == ClassTblspcRelfilenodeIndexId) ||
+	if (!(index->indisunique || index->indexrelid == ClassTblspcRelfilenodeIndexId) ||
 		scan->numberOfKeys != index->indnkeyatts ||
 		scan->numberOfKeys > lengthof(((RowKey *) NULL)->values))
 		return false;
@@ -95,15 +92,6 @@ has_key(IndexScanDesc scan, RowKey key, TupleTableSlot *slot)
 	return true;
 }
 
-/* Is xid too recent for the snapshot, and not the decoded transaction itself? */
-static bool
-is_in_future(TransactionId xid, Snapshot snapshot)
-{
-	return TransactionIdFollowsOrEquals(xid, snapshot->xmax) &&
-		(snapshot->subxcnt == 0 ||
-		 !bsearch(&xid, snapshot->subxip, snapshot->subxcnt, sizeof(TransactionId), xidComparator));
-}
-
 /* Follows a row's updates from a position, and leaves the visible version in slot. */
 static bool
 follow_updates(IndexScanDesc scan, RowKey key, ItemPointerData position, TupleTableSlot *slot)
@@ -112,7 +100,10 @@ follow_updates(IndexScanDesc scan, RowKey key, ItemPointerData position, TupleTa
 	BlockNumber blocks = RelationGetNumberOfBlocks(catalog);
 	TransactionId updater = InvalidTransactionId;
 
-	/* VACUUM may since have cut the catalog short, or given the place to another row. */
+	/*
+	 * VACUUM may since have cut the catalog short, or given the place to
+	 * another row.
+	 */
 	while (ItemPointerGetBlockNumber(&position) < blocks &&
 		   table_tuple_fetch_row_version(catalog, &position, SnapshotAny, slot))
 	{
@@ -125,7 +116,9 @@ follow_updates(IndexScanDesc scan, RowKey key, ItemPointerData position, TupleTa
 			break;
 		if (table_tuple_satisfies_snapshot(catalog, slot, scan->xs_snapshot))
 			return true;
-		if (is_in_future(inserter, scan->xs_snapshot))
+
+		/* Going on would lead only further into the future. */
+		if (TransactionIdFollowsOrEquals(inserter, scan->xs_snapshot->xmax) && !snapshot_is_of(scan->xs_snapshot, inserter))
 			break;
 
 		LockBuffer(buffer, BUFFER_LOCK_SHARE);
@@ -168,15 +161,19 @@ remember_row(RowKey key, TupleTableSlot *slot)
 bool
 row_versions_next(IndexScanDesc scan, TupleTableSlot *slot)
 {
+	Decoder    *decoder = newest_decoder();
 	RowKey		key = {RelationGetRelid(scan->indexRelation)};
 	RememberedRow *last;
 
-	if (!lazy_snapshots || !looks_up_one_row(scan))
+	if (!lazy_snapshots || decoder == NULL ||
+		scan->xs_snapshot->snapshot_type != SNAPSHOT_HISTORIC_MVCC || !IsCatalogRelation(scan->heapRelation))
 		return index_getnext_slot(scan, ForwardScanDirection, slot);
+	if (!looks_up_one_row(scan))
+		return version_sets_next(decoder, scan, slot);
 
 	/* The slot holds what the scan returned last. */
 	if (!TTS_EMPTY(slot))
-		return !ends_scan(scan, slot) && index_getnext_slot(scan, ForwardScanDirection, slot);
+		return !ends_scan(scan, slot) && version_sets_next(decoder, scan, slot);
 
 	for (int i = 0; i < scan->numberOfKeys; i++)
 		key.values[i] = DatumGetObjectId(scan->keyData[i].sk_argument);
@@ -184,7 +181,7 @@ row_versions_next(IndexScanDesc scan, TupleTableSlot *slot)
 
 	if (last != NULL && follow_updates(scan, key, last->position, slot))
 		scan->xs_recheck = false;
-	else if (!index_getnext_slot(scan, ForwardScanDirection, slot))
+	else if (!version_sets_next(decoder, scan, slot))
 		return false;
 
 	remember_row(key, slot);

@@ -7,6 +7,7 @@
 #include "headway.h"
 
 #include "lazy_snapshots.h"
+#include "utils/builtins.h"
 
 /*
  * Every snapshot gets its number and log position, so that those with and
@@ -44,6 +45,14 @@ snapshot_lists_xid(Snapshot snapshot, TransactionId xid)
 	const CommitIndex *index = (void *) SNAPSHOT_INDEX(snapshot);
 
 	return index != NULL && commit_index_lists(index, xid, SNAPSHOT_NUMBER(snapshot));
+}
+
+/* Is xid the transaction that is being replayed with the snapshot, or part of it? */
+bool
+snapshot_is_of(Snapshot snapshot, TransactionId xid)
+{
+	return snapshot->subxcnt > 0 &&
+		bsearch(&xid, snapshot->subxip, snapshot->subxcnt, sizeof(TransactionId), xidComparator) != NULL;
 }
 
 /*
