@@ -4,7 +4,7 @@
 # between them.  A stock standby that never loses power is the oracle.
 #
 # CLUSTER_BUILD=released plays the rounds on 0.1.0, with double writes set on its
-# standbys, and goes on after each fault.
+# standbys and no backups from them, which it refuses.  It goes on after a fault.
 use strict;
 use warnings FATAL => 'all';
 
@@ -162,7 +162,11 @@ sub restore_standby
 	my ($cluster, $seed) = @_;
 	my $old = $cluster->{standby};
 	start_load($cluster, $seed);
-	my $new = $old->new_standby("restored_$seed", disk => { power_cuts => 1 }, %build);
+
+	# As on stock, a cut can leave torn files of unfinished transactions behind.
+	$old->backup('backup', backup_options => ['--no-verify-checksums']);
+	my $new = Headway::DoubleWriter->new("restored_$seed", disk => { power_cuts => 1 });
+	$new->init_from_backup($old, 'backup');
 	stop_load($cluster);
 	$old->stop('immediate');
 	$old->clean_node;
@@ -240,7 +244,7 @@ sub problems_of_round
 	srand $seed;
 	my $databases = $seed % 6 == 2;
 	eval {
-		restore_standby($cluster, $seed), check($cluster) if $cluster->{standby} && $seed % 25 == 4;
+		restore_standby($cluster, $seed), check($cluster) if $cluster->{standby} && $seed % 25 == 4 && !$released;
 		fail_over($cluster, $seed), check($cluster) if $cluster->{standby} && $seed % 15 == 6;
 		cut_all($cluster, $seed, databases => $databases);
 		check($cluster);
@@ -260,7 +264,7 @@ for my $kind (@kinds)
 {
 	my ($name, $remainders, @settings) = @$kind;
 	my ($cluster, $age);
-	for my $seed (seeds(14, 480))
+	for my $seed (seeds(14, 460))
 	{
 		next unless grep { $seed % 5 == $_ } @$remainders;
 

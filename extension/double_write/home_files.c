@@ -212,25 +212,45 @@ sync_and_close(int (*sync) (int fd), int fd)
 	return synced;
 }
 
-/* Syncs a segment, unless it has been dropped: then replay leaves its blocks alone. */
+/* What one call of home_sync_logged() has synced besides files. */
+typedef struct SyncedPlaces
+{
+	bool		one_by_one;		/* sync files, and not file systems */
+	List	   *directories;	/* the tag of a segment in each */
+	List	   *devices;
+} SyncedPlaces;
+
+/* Returns whether this is the first segment of its directory to be asked about. */
 static bool
-sync_segment(const BufferTag *segment, int elevel)
+take_directory(BufferTag *segment, SyncedPlaces *synced)
+{
+	foreach_ptr(BufferTag, other, synced->directories)
+	{
+		if (other->spcOid == segment->spcOid && other->dbOid == segment->dbOid)
+			return false;
+	}
+	synced->directories = lappend(synced->directories, segment);
+	return true;
+}
+
+/* Syncs a segment, or if it has been dropped its directory. */
+static bool
+sync_segment(BufferTag *segment, SyncedPlaces *synced, int elevel)
 {
 	char		path[MAXPGPATH];
 	int			fd = open_segment(segment, path);
 
-	if (fd < 0)
-		return errno == ENOENT || report_file_failure(elevel, "open", path);
-	return sync_and_close(pg_fsync, fd) || report_file_failure(data_sync_elevel(elevel), "fsync", path);
-}
+	if (fd >= 0)
+		return sync_and_close(pg_fsync, fd) || report_file_failure(data_sync_elevel(elevel), "fsync", path);
+	if (errno != ENOENT)
+		return report_file_failure(elevel, "open", path);
 
-/* What sync_file_system() has dealt with so far. */
-typedef struct SyncedPlaces
-{
-	List	   *directories;	/* the tag of a segment in each */
-	List	   *devices;
-	bool		one_by_one;		/* sync the remaining files themselves */
-} SyncedPlaces;
+	/* A crash could bring the file back torn, which would fail checks of checksums. */
+	get_parent_directory(path);
+	if (take_directory(segment, synced) && access(path, F_OK) == 0)
+		fsync_fname_ext(path, true, false, LOG);
+	return true;
+}
 
 /* Syncs the file system that holds the segment, unless that has been done or cannot be. */
 static bool
@@ -240,13 +260,8 @@ sync_file_system(BufferTag *segment, SyncedPlaces *synced, int elevel)
 	struct stat status;
 	int			fd;
 
-	foreach_ptr(BufferTag, other, synced->directories)
-	{
-		if (other->spcOid == segment->spcOid && other->dbOid == segment->dbOid)
-			return true;
-	}
-	synced->directories = lappend(synced->directories, segment);
-
+	if (!take_directory(segment, synced))
+		return true;
 	path = GetDatabasePath(segment->dbOid, segment->spcOid);
 	if (stat(path, &status) != 0)
 		return errno == ENOENT || report_file_failure(elevel, "stat", path);
@@ -263,7 +278,7 @@ sync_file_system(BufferTag *segment, SyncedPlaces *synced, int elevel)
 	if (sync_and_close(syncfs, fd))
 		return true;
 	synced->one_by_one = errno == EINVAL || errno == ENOSYS;
-	return synced->one_by_one ? sync_segment(segment, elevel) : report_file_failure(data_sync_elevel(elevel), "fsync", path);
+	return synced->one_by_one ? sync_segment(segment, synced, elevel) : report_file_failure(data_sync_elevel(elevel), "fsync", path);
 }
 
 /* Reads from the log which segments have a page between its tail and end. */
@@ -315,7 +330,7 @@ home_sync_logged(const LogMarker *marker, uint64 end, bool is_checkpoint, int el
 	while ((segment = hash_seq_search(&scan)) != NULL)
 	{
 		if (synced && enableFsync)
-			synced = places.one_by_one ? sync_segment(segment, elevel) : sync_file_system(segment, &places, elevel);
+			synced = places.one_by_one ? sync_segment(segment, &places, elevel) : sync_file_system(segment, &places, elevel);
 	}
 
 	MemoryContextSwitchTo(caller);
