@@ -119,7 +119,7 @@ sub launch
 	$primary->change(synchronous_commit => 'on');
 
 	$self->rebuild($_) for $self->standbys;
-	$self->_take_base_backup($self->{backup});
+	_take_base_backup($self->{backup}, $primary);
 	$self->{backup}->set_recovery_mode;
 
 	$subscriber->start($self->{build} eq 'ours' ? ('pg_headway.debug_force_apply_pool' => one_of(qw(on on off))) : ());
@@ -166,19 +166,19 @@ sub flush_marker
 
 sub _take_base_backup
 {
-	my ($self, $server) = @_;
-	my ($succeeded, $output) = $self->primary->run(qw(pg_basebackup --no-sync --no-manifest --checkpoint=fast -D), $server->data_dir);
+	my ($server, $source) = @_;
+	my ($succeeded, $output) = $source->run(qw(pg_basebackup --no-sync --no-manifest --checkpoint=fast -D), $server->data_dir);
 	die "pg_basebackup failed: $output" unless $succeeded;
 	return;
 }
 
-# Replaces a stopped node by a base backup of the primary.
+# Replaces a stopped node by a base backup of another, and makes it follow the primary.
 sub rebuild
 {
-	my ($self, $node) = @_;
+	my ($self, $node, $source) = @_;
 	$node->settle_disk if -d $node->data_dir;
 	rmtree($node->data_dir);
-	$self->_take_base_backup($node);
+	_take_base_backup($node, $source // $self->primary);
 	$self->follow($node, $self->primary);
 	return;
 }

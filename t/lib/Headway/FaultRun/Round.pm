@@ -62,6 +62,11 @@ my %mishaps = (
 		my ($self, $cluster) = @_;
 		$cluster->link_to($self->{unlucky})->cut;
 	},
+	'a standby cascades from the other' => sub {
+		my ($self, $cluster) = @_;
+		$cluster->follow($self->{unlucky}, $self->{steady});
+		$self->{cascades} = 1;
+	},
 	"a standby's disk stalls" => sub {
 		my ($self) = @_;
 		$self->{unlucky}->inject_fault(path => 'pg_wal/0*', on => one_of(qw(write sync)), action => 'stall');
@@ -245,7 +250,7 @@ sub _end_primary
 
 	for my $standby ($cluster->standbys)
 	{
-		$standby->wait_until_starved;
+		$standby->wait_until_starved unless $self->{cascades} && $standby == $self->{unlucky};
 		next unless $self->{flushed_is_exact};
 		my $replayed = $standby->position('pg_last_wal_replay_lsn()');
 		die $standby->name . " replayed up to $replayed, and the primary had flushed $self->{flushed}\n" if $replayed > $self->{flushed};
@@ -305,6 +310,11 @@ sub _elect
 {
 	my ($self) = @_;
 	my $cluster = $self->{cluster};
+	if (delete $self->{cascades})
+	{
+		$cluster->follow($self->{unlucky}, $cluster->primary);
+		$self->{unlucky}->wait_until_starved;
+	}
 	my @votes = sort { $b->[1] <=> $a->[1] } map { [ $_, $_->position($cluster->reported_position) ] } shuffle $cluster->standbys;
 	return ($votes[0][0], $votes[1][0], $votes[0][1]);
 }
@@ -314,6 +324,15 @@ sub _restart_primary
 	my ($self) = @_;
 	my $cluster = $self->{cluster};
 	my $primary = $cluster->primary;
+
+	# The backup must leave out what the primary has lost.  Under double writes it
+	# would need the primary, to turn on page images.
+	if (chance(0.2) && $primary->setting('pg_headway.torn_page_protection') eq 'full_pages')
+	{
+		$self->_tell('a standby is rebuilt from the other');
+		$self->_cut_power($self->{unlucky});
+		$cluster->rebuild($self->{unlucky}, $self->{steady});
+	}
 
 	# In a segment's last quarter stock makes the next one as it starts.
 	if (chance(0.5) && $self->_ended_in_segment_of($self->{flushed}, SEGMENT * 0.3))
@@ -424,6 +443,9 @@ sub play
 {
 	my ($self) = @_;
 	my $cluster = $self->{cluster};
+
+	# The last round may have left a cascade.
+	$cluster->follow($_, $cluster->primary) for $cluster->standbys;
 
 	# pg_rewind reads back to the last checkpoint, whose WAL must still be there.
 	$cluster->primary->query('CHECKPOINT');
