@@ -4,17 +4,25 @@
  */
 #include "postgres.h"
 
-#include "headway.h"
-
-#include "funcapi.h"
-#include "parallel_apply.h"
+#include "apply_stats.h"
+#include "common/counters.h"
+#include "common/shared_memory.h"
+#include "common/status.h"
+#include "miscadmin.h"
 #include "replication/origin.h"
 #include "storage/ipc.h"
-#include "storage/spin.h"
 #include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/pg_lsn.h"
 #include "utils/timestamp.h"
+
+/* The last table that kept changes from running side by side. */
+typedef struct SerialTable
+{
+	NameData	schema;
+	NameData	name;			/* empty if there has been none */
+	SerialReason reason;
+} SerialTable;
 
 /* Outlives its leader, until another subscription needs the place. */
 typedef struct SubscriptionStats
@@ -22,9 +30,10 @@ typedef struct SubscriptionStats
 	Oid			subscription;
 	pid_t		leader;
 	TimestampTz last_attached;
+	LeaderState state;
 	int			workers;
 	Obstacle	obstacle;
-	pg_atomic_uint64 counters[APPLY_COUNTERS];
+	SerialTable serial_table;	/* protected by places_lock */
 } SubscriptionStats;
 
 /* Written by its worker alone; a reader may see two moments mixed. */
@@ -38,23 +47,41 @@ typedef struct WorkerStats
 	XLogRecPtr	remote_end;
 } WorkerStats;
 
-static slock_t *places_mutex;
+static int	place_count;
+static LWLock *places_lock;
 static SubscriptionStats *subscriptions;
-static WorkerStats *workers;
+static Counter *counters;		/* APPLY_COUNTERS for each place */
+static WorkerStats *workers;	/* by ProcNumber */
 
-static SubscriptionStats *own_subscription = NULL;
-static WorkerStats *own_worker = NULL;
+static SubscriptionStats *own_place = NULL;
 
 static const char *const obstacle_texts[] = {
-	[OBSTACLE_TABLES_NOT_READY] = "It has no tables, or some are still being copied; the pool starts when all are ready.",
-	[OBSTACLE_SKIP_SET] = "A transaction is to be skipped; the pool starts after it.",
-	[OBSTACLE_SERIALIZABLE] = "Its transactions are serializable. Lower \"default_transaction_isolation\" for its owner.",
-	[OBSTACLE_CLOSING_GAPS] = "It is catching up with transactions that were applied out of order; the pool starts after them.",
-	[OBSTACLE_NO_MEMORY] = "There is no room for its dynamic shared memory. Lower \"pg_headway.apply_buffer_size\", or enlarge /dev/shm.",
-	[OBSTACLE_NO_SLOTS] = "No worker could start. Raise \"max_worker_processes\", which must leave \"max_sync_workers_per_subscription\" slots free.",
+	[OBSTACLE_SKIP_SET] = "It applies inline until it has passed the transaction that is to be skipped.",
+	[OBSTACLE_SERIALIZABLE] = "It applies inline, because its transactions are serializable. Lower \"default_transaction_isolation\" for its owner.",
+	[OBSTACLE_CLOSING_GAPS] = "It applies as stock does until it has passed the transactions that were applied out of order.",
+	[OBSTACLE_NO_MEMORY] = "It applies inline, because it could not get dynamic shared memory; the server log has the error. Lower \"pg_headway.apply_buffer_size\", or enlarge /dev/shm.",
+	[OBSTACLE_NO_SLOTS] = "It applies inline, because no worker slot is spare. Raise \"max_worker_processes\".",
+	[OBSTACLE_START_FAILED] = "It applies inline, because its workers did not start. See the server log, and end any open transaction that alters the subscription.",
 	[OBSTACLE_FEW_SLOTS] = "Not all of its workers could start. Raise \"max_worker_processes\".",
-	[OBSTACLE_ORDER_NEEDS_EXTENSION] = "It keeps the commit order. Run CREATE EXTENSION pg_headway in its database, and reload.",
+	[OBSTACLE_ORDER_NEEDS_EXTENSION] = "It keeps the commit order. Run CREATE EXTENSION pg_headway, or ALTER EXTENSION pg_headway UPDATE, in its database.",
 	[OBSTACLE_ORDER_FOR_STANDBYS] = "It keeps the commit order, because its commits wait for synchronous standbys.",
+};
+
+static const char *const serial_texts[] = {
+	[SERIAL_TRIGGER] = "a REPLICA or ALWAYS trigger",
+	[SERIAL_DEFAULT] = "inserts fill in a default that is not immutable",
+	[SERIAL_NOT_COPIED] = "its first copy is not done",
+	[SERIAL_TABLE_CHANGING] = "it is locked, missing or has just been altered",
+	[SERIAL_NO_KEY] = "no unique index on published columns",
+	[SERIAL_KEY_NOT_HASHABLE] = "no column of its key can be hashed",
+	[SERIAL_FAILS_OFTEN] = "workers often meet locks or other unique indexes in it",
+};
+
+static const char *const mode_texts[] = {
+	[LEADER_OFF] = "off",
+	[LEADER_INLINE] = "inline",
+	[LEADER_READING_AHEAD] = "reading ahead",
+	[LEADER_POOLED] = "pooled",
 };
 
 static const char *const state_texts[] = {
@@ -62,136 +89,105 @@ static const char *const state_texts[] = {
 	[WORKER_APPLYING] = "applying",
 	[WORKER_AWAITS_TURN] = "waiting to commit",
 	[WORKER_COMMITTING] = "committing",
+	[WORKER_READING_AHEAD] = "reading ahead",
 };
 
 PG_FUNCTION_INFO_V1(headway_apply);
 PG_FUNCTION_INFO_V1(headway_apply_workers);
 
-/* Every running leader holds an origin. */
-static int
-subscription_places(void)
+static Counter *
+counters_of(const SubscriptionStats *place)
 {
-	return max_active_replication_origins + 1;
-}
-
-static Size
-stats_size(void)
-{
-	return subscription_places() * sizeof(SubscriptionStats) + max_worker_processes * sizeof(WorkerStats) + sizeof(slock_t);
-}
-
-static void
-stats_attach(void *memory)
-{
-	subscriptions = memory;
-	workers = (WorkerStats *) &subscriptions[subscription_places()];
-	places_mutex = (slock_t *) &workers[max_worker_processes];
-	SpinLockInit(places_mutex);
-	for (int i = 0; i < subscription_places(); i++)
-		for (int counter = 0; counter < APPLY_COUNTERS; counter++)
-			pg_atomic_init_u64(&subscriptions[i].counters[counter], 0);
-}
-
-static void
-zero_counters(SubscriptionStats *stats)
-{
-	for (int counter = 0; counter < APPLY_COUNTERS; counter++)
-		pg_atomic_write_u64(&stats->counters[counter], 0);
-}
-
-static void
-stats_reset(void)
-{
-	for (int i = 0; i < subscription_places(); i++)
-		zero_counters(&subscriptions[i]);
+	return &counters[(place - subscriptions) * APPLY_COUNTERS];
 }
 
 static void
 leave_places(int code, Datum argument)
 {
-	if (own_worker != NULL)
-		own_worker->pid = 0;
-	else if (!am_pool_worker)
-	{
-		own_subscription->workers = 0;
-		own_subscription->obstacle = OBSTACLE_NONE;
-		own_subscription->leader = 0;
-	}
+	workers[DatumGetInt32(argument)].pid = 0;
+	if (own_place->leader != MyProcPid)
+		return;
+	own_place->state = LEADER_OFF;
+	own_place->workers = 0;
+	own_place->obstacle = OBSTACLE_NONE;
+	own_place->leader = 0;
 }
 
-/* The subscription's own place, or else the one unused for longest. */
+/* Returns the subscription's own place, or else clears the one unused for longest. */
 static SubscriptionStats *
 choose_place(Oid subscription)
 {
 	SubscriptionStats *best = &subscriptions[0];
 
-	for (SubscriptionStats *place = subscriptions; place < subscriptions + subscription_places(); place++)
+	for (SubscriptionStats *place = subscriptions; place < subscriptions + place_count; place++)
 	{
 		if (place->subscription == subscription)
 			return place;
 		if (place->leader == 0 && (best->leader != 0 || place->last_attached < best->last_attached))
 			best = place;
 	}
-	zero_counters(best);
+	memset(best, 0, sizeof(SubscriptionStats));
+	counters_zero(counters_of(best), APPLY_COUNTERS);
 	best->subscription = subscription;
 	return best;
 }
 
 static void
-take_places(void)
+take_place(void)
 {
-	TimestampTz now;
-
-	if (own_subscription != NULL)
+	if (own_place != NULL)
 		return;
-	now = GetCurrentTimestamp();
-	SpinLockAcquire(places_mutex);
-	own_subscription = choose_place(MyLogicalRepWorker->subid);
-	own_subscription->last_attached = now;
-	if (!am_pool_worker)
-		own_subscription->leader = MyProcPid;
-	for (int i = 0; am_pool_worker && own_worker == NULL && i < max_worker_processes; i++)
-	{
-		if (workers[i].pid == 0)
-		{
-			own_worker = &workers[i];
-			memset(own_worker, 0, sizeof(WorkerStats));
-			own_worker->pid = MyProcPid;
-			own_worker->subscription = MyLogicalRepWorker->subid;
-		}
-	}
-	SpinLockRelease(places_mutex);
-	on_shmem_exit(leave_places, 0);
+	LWLockAcquire(places_lock, LW_EXCLUSIVE);
+	own_place = choose_place(MyLogicalRepWorker->subid);
+	own_place->last_attached = GetCurrentTimestamp();
+	if (am_leader_apply_worker())
+		own_place->leader = MyProcPid;
+	LWLockRelease(places_lock);
+	before_shmem_exit(leave_places, Int32GetDatum(MyProcNumber));
 }
 
 void
 apply_count(ApplyCounter counter, uint64 amount)
 {
-	take_places();
-	pg_atomic_fetch_add_u64(&own_subscription->counters[counter], amount);
+	take_place();
+	counter_add(&counters_of(own_place)[counter], amount);
 }
 
 void
-apply_report_pool(int worker_count, Obstacle obstacle)
+apply_report_leader(LeaderState state, int worker_count, Obstacle obstacle)
 {
-	take_places();
-	if (own_subscription->workers != worker_count || own_subscription->obstacle != obstacle)
-	{
-		own_subscription->workers = worker_count;
-		own_subscription->obstacle = obstacle;
-	}
+	take_place();
+	own_place->state = state;
+	own_place->workers = worker_count;
+	own_place->obstacle = obstacle;
+}
+
+void
+apply_report_serial_table(const LogicalRepRelation *table, SerialReason reason)
+{
+	SerialTable *shown;
+
+	take_place();
+	shown = &own_place->serial_table;
+	LWLockAcquire(places_lock, LW_EXCLUSIVE);
+	namestrcpy(&shown->schema, table->nspname);
+	namestrcpy(&shown->name, table->relname);
+	shown->reason = reason;
+	LWLockRelease(places_lock);
 }
 
 void
 apply_report_worker(WorkerState state, const Batch *batch, pid_t awaited)
 {
-	take_places();
-	if (own_worker == NULL)
-		return;
-	own_worker->state = state;
-	own_worker->awaited = awaited;
-	own_worker->transactions = batch ? batch->transactions : 0;
-	own_worker->remote_end = batch ? batch->remote_end : InvalidXLogRecPtr;
+	WorkerStats *worker = &workers[MyProcNumber];
+
+	take_place();
+	worker->subscription = MyLogicalRepWorker->subid;
+	worker->state = state;
+	worker->awaited = awaited;
+	worker->transactions = batch ? batch->transactions : 0;
+	worker->remote_end = batch ? batch->remote_end : InvalidXLogRecPtr;
+	worker->pid = MyProcPid;
 }
 
 static bool
@@ -199,12 +195,12 @@ report_status(StringInfo detail)
 {
 	bool		active = false;
 
-	for (int i = 0; i < subscription_places(); i++)
+	for (int i = 0; i < place_count; i++)
 	{
 		const char *obstacle = obstacle_texts[subscriptions[i].obstacle];
 		const char *name = obstacle ? get_subscription_name(subscriptions[i].subscription, true) : NULL;
 
-		active |= subscriptions[i].workers > 0;
+		active |= subscriptions[i].state != LEADER_OFF;
 		if (name != NULL)
 			appendStringInfo(detail, "%sSubscription \"%s\": %s", detail->len > 0 ? " " : "", name, obstacle);
 	}
@@ -213,15 +209,20 @@ report_status(StringInfo detail)
 	return active;
 }
 
+/* Reserves the shared memory.  initialize() runs whenever that is made. */
 void
-apply_stats_init(void)
+apply_stats_init(void (*initialize) (void))
 {
-	headway_reserve_shared_memory("pg_headway apply", stats_size, stats_attach);
-	headway_register_reset(stats_reset);
+	/* Every running leader holds an origin. */
+	place_count = max_active_replication_origins + 1;
+	headway_reserve_memory("pg_headway apply", (void *) &subscriptions, place_count * sizeof(SubscriptionStats), initialize);
+	headway_reserve_counters("pg_headway apply counters", &counters, place_count * APPLY_COUNTERS);
+	headway_reserve_per_process("pg_headway apply workers", (void *) &workers, sizeof(WorkerStats), NULL);
+	headway_reserve_lock("HeadwayApplyStats", &places_lock);
 	headway_register_status("parallel_apply", "pg_headway.apply_workers", report_status);
 }
 
-/* Fills in two columns; returns false if the subscription is gone. */
+/* Fills in the first two columns.  Returns false if the subscription is gone. */
 static bool
 identify(Oid subscription, Name name, Datum *values)
 {
@@ -235,28 +236,46 @@ identify(Oid subscription, Name name, Datum *values)
 	return true;
 }
 
+/* Adds a subscription's row to headway.apply. */
+static void
+put_subscription(FunctionCallInfo fcinfo, const SubscriptionStats *place, Counter *counts)
+{
+	Datum		values[APPLY_COUNTERS + 6];
+	bool		nulls[lengthof(values)] = {0};
+	NameData	name;
+	int			column = 2;
+	uint64		pool_time = pg_atomic_read_u64(&counts[POOL_MICROSECONDS]);
+	const SerialTable *table = &place->serial_table;
+
+	if (!identify(place->subscription, &name, values))
+		return;
+	values[column++] = Int32GetDatum(place->workers);
+	for (int counter = 0; counter < INLINE_TRANSACTIONS; counter++)
+		values[column++] = counter_datum(&counts[counter]);
+	values[column++] = TimestampTzGetDatum(headway_stats_reset_time());
+	values[column++] = CStringGetTextDatum(mode_texts[place->state]);
+	for (int counter = INLINE_TRANSACTIONS; counter < WORKER_MICROSECONDS; counter++)
+		values[column++] = counter_datum(&counts[counter]);
+	nulls[column] = pool_time == 0;
+	values[column++] = Float8GetDatum((double) pg_atomic_read_u64(&counts[WORKER_MICROSECONDS]) / (double) Max(pool_time, 1));
+	nulls[column] = nulls[column + 1] = NameStr(table->name)[0] == '\0';
+	values[column++] = CStringGetTextDatum(quote_qualified_identifier(NameStr(table->schema), NameStr(table->name)));
+	values[column++] = CStringGetTextDatum(serial_texts[table->reason]);
+	headway_put_row(fcinfo, values, nulls, column);
+}
+
 Datum
 headway_apply(PG_FUNCTION_ARGS)
 {
-	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
-
-	headway_require_preload();
-	InitMaterializedSRF(fcinfo, 0);
-
-	for (int i = 0; i < subscription_places(); i++)
+	headway_begin_rows(fcinfo);
+	for (int i = 0; i < place_count; i++)
 	{
-		Datum		values[APPLY_COUNTERS + 4];
-		bool		nulls[lengthof(values)] = {0};
-		NameData	name;
-		int			column = 2;
+		SubscriptionStats place;
 
-		if (!identify(subscriptions[i].subscription, &name, values))
-			continue;
-		values[column++] = Int32GetDatum(subscriptions[i].workers);
-		for (int counter = 0; counter < APPLY_COUNTERS; counter++)
-			values[column++] = Int64GetDatum(pg_atomic_read_u64(&subscriptions[i].counters[counter]));
-		values[column] = TimestampTzGetDatum(headway_stats_reset_time());
-		tuplestore_putvalues(result->setResult, result->setDesc, values, nulls);
+		LWLockAcquire(places_lock, LW_SHARED);
+		place = subscriptions[i];
+		LWLockRelease(places_lock);
+		put_subscription(fcinfo, &place, counters_of(&subscriptions[i]));
 	}
 	return (Datum) 0;
 }
@@ -264,12 +283,8 @@ headway_apply(PG_FUNCTION_ARGS)
 Datum
 headway_apply_workers(PG_FUNCTION_ARGS)
 {
-	ReturnSetInfo *result = (ReturnSetInfo *) fcinfo->resultinfo;
-
-	headway_require_preload();
-	InitMaterializedSRF(fcinfo, 0);
-
-	for (int i = 0; i < max_worker_processes; i++)
+	headway_begin_rows(fcinfo);
+	for (int i = 0; i < MaxBackends; i++)
 	{
 		WorkerStats worker = workers[i];
 		Datum		values[7];
@@ -285,7 +300,7 @@ headway_apply_workers(PG_FUNCTION_ARGS)
 		values[5] = Int32GetDatum(worker.transactions);
 		values[6] = LSNGetDatum(worker.remote_end);
 		nulls[6] = worker.remote_end == InvalidXLogRecPtr;
-		tuplestore_putvalues(result->setResult, result->setDesc, values, nulls);
+		headway_put_row(fcinfo, values, nulls, lengthof(values));
 	}
 	return (Datum) 0;
 }

@@ -1,384 +1,273 @@
 /*
  * batcher.c
- *		In the leader: buffers transactions, and packs whole ones into batches.
+ *		In the leader: packs work for the pool into batches.
+ *
+ * A batch holds either whole transactions for a worker to apply, or single
+ * changes whose pages a worker is to read.
  */
 #include "postgres.h"
 
-#include "headway.h"
-
 #include "access/commit_ts.h"
-#include "access/xact.h"
-#include "common/hashfn.h"
-#include "libpq/pqformat.h"
-#include "parallel_apply.h"
+#include "batcher.h"
+#include "collector.h"
+#include "pool.h"
+#include "progress.h"
 #include "utils/memutils.h"
 
 /* A batch that has grown to this takes no further transaction. */
 #define BATCH_BYTES			(256 * 1024)
 
+/*
+ * How long a batch should take.  Large batches cost less to hand over, and
+ * small ones depend on each other less.
+ */
+#define LONGEST_BATCH_US	2000
+#define SHORTEST_BATCH_US	125
+#define RESIZE_BATCHES		16
+
+#define CHANGES_TO_READ		8
+
 /* The tracker is swept when it has grown by this much, and drained beyond that. */
 #define TRACKER_SWEEP_ROWS	8192
 #define TRACKER_MAX_ROWS	200000
 
-/* What a whole transaction does. */
-typedef struct Survey
+static struct
 {
-	ApplyCounter serial_cause;
-	bool		needs_classifying;
-	bool		must_keep_order;
-	uint32		origin_hash;
-	XLogRecPtr	final_lsn;
-	int			access_count;
+	/* The batch that is being filled. */
+	Batch		batch;
+	StringInfoData records;
+	StringInfoData source_records;
 	List	   *sources;
-} Survey;
+	uint32		origin;
 
-/* The open batch's transactions, then the one being received. */
-static StringInfoData records;
-static int	whole_length;
+	Tracker    *tracker;
+	uint32		rows_after_sweep;
 
-static Batch open_batch;
-static List *open_sources;
-static uint32 open_origin_hash;
+	double		transaction_time;	/* microseconds; 0 if not known */
+	int			batch_time;		/* what to aim for */
+	int			batches_seen;	/* since that was last changed */
+	int			batches_held_up;
+}			batcher;
 
-static Tracker *tracker = NULL;
-static uint32 rows_after_sweep;
-static Access *accesses;
-static int	access_capacity = 256;
-static MemoryContext survey_memory;
-
-/* Advances the run's cursor, and points message at the record passed. */
-bool
-record_next(StringInfo run, StringInfo message)
-{
-	uint32		length;
-
-	if (run->cursor >= run->len)
-		return false;
-	memcpy(&length, run->data + run->cursor, sizeof(length));
-	initReadOnlyStringInfo(message, run->data + run->cursor + sizeof(length), length);
-	run->cursor += sizeof(length) + length;
-	return true;
-}
-
-/* Hands the messages to core, exactly as if they had just arrived. */
-void
-records_apply(const char *data, uint32 length)
-{
-	StringInfoData run;
-	StringInfoData message;
-
-	initReadOnlyStringInfo(&run, unconstify(char *, data), length);
-	while (record_next(&run, &message))
-	{
-		CHECK_FOR_INTERRUPTS();
-		MemoryContextSwitchTo(ApplyMessageContext);
-		if (message.data[0] != RECORD_SOURCE)
-			apply_dispatch(&message);
-		MemoryContextReset(ApplyMessageContext);
-	}
-	MemoryContextSwitchTo(ApplyMessageContext);
-}
-
-/* For a new pool. */
+/* Prepares for a new pool, whose batches are numbered afresh. */
 void
 batcher_reset(void)
 {
 	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
-	if (tracker == NULL)
+	Assert(batcher.records.len == 0);
+	if (batcher.tracker == NULL)
 	{
-		initStringInfo(&records);
-		accesses = palloc_array(Access, access_capacity);
-		survey_memory = AllocSetContextCreate(TopMemoryContext, "pg_headway survey", ALLOCSET_DEFAULT_SIZES);
+		initStringInfo(&batcher.records);
+		initStringInfo(&batcher.source_records);
 	}
 	else
-		tracker_destroy(tracker);
-	tracker = tracker_create();
+		tracker_destroy(batcher.tracker);
+	batcher.tracker = tracker_create();
 	MemoryContextSwitchTo(caller);
-	rows_after_sweep = 0;
-	table_trees_reset_accesses();
+	batcher.rows_after_sweep = 0;
+	batcher.batch_time = LONGEST_BATCH_US;
+	survey_forget_accesses();
+}
+
+/* Takes in a measurement of how many microseconds a transaction takes. */
+void
+batcher_expect(double transaction_time)
+{
+	double		earlier = batcher.transaction_time;
+
+	batcher.transaction_time = earlier == 0 ? transaction_time : (7 * earlier + transaction_time) / 8;
 }
 
 bool
-batcher_has_partial(void)
+batcher_holds_transactions(void)
 {
-	return records.len > whole_length;
+	return batcher.batch.transactions > 0;
 }
 
-bool
-batcher_has_whole(void)
+static int
+open_length(void)
 {
-	return whole_length > 0;
+	return batcher.source_records.len + batcher.records.len;
 }
 
-static uint32
-largest_transaction(void)
+static int
+length_in_batch(const Transaction *transaction, const Survey *survey)
 {
-	return pool->buffer_size / 4;
-}
+	int			length = transaction->records.len;
 
-static void
-append_record(StringInfo message)
-{
-	uint32		length = message->len - message->cursor;
-
-	appendBinaryStringInfoNT(&records, &length, sizeof(length));
-	appendBinaryStringInfoNT(&records, message->data + message->cursor, length);
-}
-
-/* Returns false, and takes nothing, if the transaction would grow too large. */
-bool
-batcher_append(StringInfo message)
-{
-	if ((Size) records.len - whole_length + message->len > largest_transaction())
-		return false;
-	append_record(message);
-	return true;
-}
-
-static uint32
-source_record_length(const Source *source)
-{
-	return 1 + sizeof(SourceRecord) + source->description.len;
-}
-
-static uint32
-source_records_length(const List *sources)
-{
-	uint32		length = 0;
-
-	foreach_ptr(Source, source, sources)
-		length += sizeof(uint32) + source_record_length(source);
+	foreach_ptr(Source, source, survey->sources)
+		length += source_record_length(source);
 	return length;
 }
 
-static char *
-put(char *place, const void *data, size_t length)
+/* Returns whether the transaction is small enough for the pool. */
+bool
+batcher_can_hold(const Transaction *transaction, const Survey *survey)
 {
-	memcpy(place, data, length);
-	return place + length;
-}
-
-/* A batch describes its own relations, so any worker can take it. */
-static void
-copy_open_batch(char *place)
-{
-	foreach_ptr(Source, source, open_sources)
-	{
-		SourceRecord record = {source->fingerprint, source->id};
-		uint32		length = source_record_length(source);
-
-		place = put(place, &length, sizeof(length));
-		*place++ = RECORD_SOURCE;
-		place = put(place, &record, sizeof(record));
-		place = put(place, source->description.data, source->description.len);
-	}
-	put(place, records.data, whole_length);
+	return (uint32) length_in_batch(transaction, survey) <= pool->buffer_size / 4;
 }
 
 static void
-remove_records(int length)
+add_source(Source *source)
 {
-	records.len -= length;
-	memmove(records.data, records.data + length, records.len);
-	whole_length = 0;
+	MemoryContext caller;
+
+	if (list_member_ptr(batcher.sources, source))
+		return;
+	caller = MemoryContextSwitchTo(TopMemoryContext);
+	batcher.sources = lappend(batcher.sources, source);
+	MemoryContextSwitchTo(caller);
+	source_record_append(&batcher.source_records, source);
+}
+
+static void
+clear_batch(void)
+{
+	memset(&batcher.batch, 0, sizeof(Batch));
+	resetStringInfo(&batcher.records);
+	resetStringInfo(&batcher.source_records);
+	list_free(batcher.sources);
+	batcher.sources = NIL;
+}
+
+static BatchNumber
+last_prerequisite(const Prerequisites *after)
+{
+	BatchNumber last = after->through;
+
+	for (int i = 0; i < after->count; i++)
+		last = Max(last, after->named[i]);
+	return last;
+}
+
+/* Shrinks batches while most must wait for one that could have run beside them. */
+static void
+resize_batches(bool held_up)
+{
+	batcher.batches_held_up += held_up;
+	if (++batcher.batches_seen < RESIZE_BATCHES)
+		return;
+	if (2 * batcher.batches_held_up > RESIZE_BATCHES)
+		batcher.batch_time = Max(batcher.batch_time / 2, SHORTEST_BATCH_US);
+	else if (4 * batcher.batches_held_up < RESIZE_BATCHES)
+		batcher.batch_time = Min(batcher.batch_time * 2, LONGEST_BATCH_US);
+	batcher.batches_seen = batcher.batches_held_up = 0;
 }
 
 /* Hands the open batch to the pool, waiting for room. */
 void
 batcher_submit(void)
 {
+	Batch	   *batch = &batcher.batch;
+	BatchNumber follows = last_prerequisite(&batch->after);
+	char	   *place;
 	bool		has_to_wait;
 
-	if (whole_length == 0)
+	if (batcher.records.len == 0)
 		return;
-	open_batch.length = source_records_length(open_sources) + whole_length;
-	open_batch.offset = progress_await_space(open_batch.length);
-	copy_open_batch(pool_buffer() + open_batch.offset);
+	batch->length = open_length();
+	batch->unapplied = batcher.source_records.len;
+	batch->offset = collector_await_room(batch->length, batch->read_only);
+	place = batch_records(batch).data;
+	memcpy(place, batcher.source_records.data, batch->unapplied);
+	memcpy(place + batch->unapplied, batcher.records.data, batcher.records.len);
 
 	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
-	has_to_wait = open_batch.after.through >= pool->schedule.oldest;
-	for (int i = 0; i < open_batch.after.count; i++)
-		has_to_wait |= open_batch.after.named[i] >= pool->schedule.oldest;
-	schedule_add(&pool->schedule, &open_batch);
+	has_to_wait = follows >= pool->schedule.oldest;
+	schedule_add(&pool->schedule, batch);
 	pool_wake_for_work();
 	LWLockRelease(&pool->lock);
 
 	if (has_to_wait)
 		apply_count(DEPENDENCY_WAITS, 1);
-	remove_records(whole_length);
-	memset(&open_batch, 0, sizeof(Batch));
-	list_free(open_sources);
-	open_sources = NIL;
-	table_trees_forgive();
+	if (!batch->read_only)
+		resize_batches(has_to_wait && follows + pool->size >= pool->schedule.next);
+	clear_batch();
 }
 
-/* Returns once every whole transaction has committed. */
+/* Returns once the pool has finished all that it was given. */
 void
 batcher_drain(void)
 {
 	if (pool == NULL)
 		return;
 	batcher_submit();
-	progress_await_empty();
-}
-
-/* Core gets the transaction so far, and must be given the rest. */
-void
-batcher_apply_partial(ApplyCounter cause)
-{
-	batcher_drain();
-	apply_count(cause, 1);
-	records_apply(records.data, records.len);
-	remove_records(records.len);
-}
-
-static void
-survey_change(Survey *survey, StringInfo message, uint64 serial_number)
-{
-	Source	   *source = source_of_change(message);
-
-	if (source == NULL)
-	{
-		survey->serial_cause = SERIAL_SCHEMA;
-		return;
-	}
-	if (source->last_used != serial_number)
-		survey->sources = lappend(survey->sources, source);
-	source->last_used = serial_number;
-
-	if (!source_is_classified(source))
-		survey->needs_classifying = true;
-	else if (source->barrier)
-		survey->serial_cause = SERIAL_BARRIER;
-	else
-	{
-		if (survey->access_count + 2 > access_capacity)
-		{
-			access_capacity *= 2;
-			accesses = repalloc_array(accesses, Access, access_capacity);
-		}
-		MemoryContextSwitchTo(ApplyMessageContext);
-		survey->access_count += source_accesses(source, message, accesses + survey->access_count);
-		MemoryContextSwitchTo(survey_memory);
-		MemoryContextReset(ApplyMessageContext);
-
-		/* Out of order, a later insert could block an earlier one for ever. */
-		survey->must_keep_order |= source->tree->traits.has_other_unique;
-	}
-}
-
-static Survey
-survey_transaction(void)
-{
-	static uint64 serial_number = 0;
-	Survey		survey = {.serial_cause = NOT_SERIAL};
-	StringInfoData run;
-	StringInfoData message;
-
-	MemoryContextReset(survey_memory);
-	MemoryContextSwitchTo(survey_memory);
-	serial_number++;
-	initReadOnlyStringInfo(&run, records.data + whole_length, records.len - whole_length);
-	while (survey.serial_cause == NOT_SERIAL && record_next(&run, &message))
-	{
-		LogicalRepMsgType type = (unsigned char) message.data[0];
-
-		if (type == LOGICAL_REP_MSG_BEGIN)
-		{
-			message.cursor = 1;
-			survey.final_lsn = pq_getmsgint64(&message);
-		}
-		else if (type == LOGICAL_REP_MSG_ORIGIN)
-		{
-			message.cursor = Min(message.len, 1 + sizeof(XLogRecPtr));
-			survey.origin_hash = hash_bytes((unsigned char *) message.data + message.cursor, message.len - message.cursor);
-		}
-		else if (type != LOGICAL_REP_MSG_COMMIT)
-			survey_change(&survey, &message, serial_number);
-	}
-	MemoryContextSwitchTo(ApplyMessageContext);
-	return survey;
-}
-
-/* Keys made before and after cannot be compared, so none may be in flight. */
-static void
-classify(const List *sources)
-{
-	batcher_drain();
-	StartTransactionCommand();
-	foreach_ptr(Source, source, sources)
-	{
-		if (!source_is_classified(source))
-			source_classify(source);
-	}
-	CommitTransactionCommand();
+	collector_await_empty();
 }
 
 static void
 keep_tracker_small(void)
 {
-	if (tracker_rows(tracker) < 2 * rows_after_sweep + TRACKER_SWEEP_ROWS)
+	if (tracker_rows(batcher.tracker) < 2 * batcher.rows_after_sweep + TRACKER_SWEEP_ROWS)
 		return;
-	if (rows_after_sweep > TRACKER_MAX_ROWS / 2)
+	if (batcher.rows_after_sweep > TRACKER_MAX_ROWS / 2)
 		batcher_drain();
-	rows_after_sweep = tracker_forget(tracker, pool->schedule.oldest);
+	batcher.rows_after_sweep = tracker_forget(batcher.tracker, pool->schedule.oldest);
 }
 
-static void
-add_to_open_batch(const Survey *survey, const LogicalRepCommitData *commit)
+static bool
+is_full(void)
 {
-	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
-
-	for (int i = 0; i < survey->access_count; i++)
-		tracker_note(tracker, &accesses[i], pool->schedule.next, &open_batch.after);
-	open_sources = list_concat_unique_ptr(open_sources, survey->sources);
-	MemoryContextSwitchTo(caller);
-
-	if (open_batch.transactions++ == 0)
-		open_batch.first_commit = commit->commit_lsn;
-	open_batch.remote_end = commit->end_lsn;
-	open_batch.commit_time = commit->committime;
-	open_batch.in_order |= survey->must_keep_order || !OidIsValid(pool->gap_table);
-	open_origin_hash = survey->origin_hash;
-	whole_length = records.len;
-}
-
-/* Takes the COMMIT that makes the buffered transaction whole. */
-void
-batcher_commit(StringInfo message)
-{
-	StringInfoData body = *message;
-	LogicalRepCommitData commit;
-	Survey		survey;
-
-	pq_getmsgbyte(&body);
-	logicalrep_read_commit(&body, &commit);
-	append_record(message);
-
-	survey = survey_transaction();
-	if (survey.needs_classifying && survey.serial_cause == NOT_SERIAL)
-	{
-		classify(survey.sources);
-		survey = survey_transaction();
-	}
-	if (survey.serial_cause == NOT_SERIAL && (survey.needs_classifying || survey.final_lsn != commit.commit_lsn))
-		survey.serial_cause = SERIAL_SCHEMA;
-	if (survey.serial_cause == NOT_SERIAL && source_records_length(survey.sources) > largest_transaction())
-		survey.serial_cause = SERIAL_OVERSIZED;
-	if (survey.serial_cause != NOT_SERIAL)
-	{
-		batcher_apply_partial(survey.serial_cause);
-		return;
-	}
-
-	if (survey.origin_hash != open_origin_hash || records.len > BATCH_BYTES ||
-		records.len + source_records_length(open_sources) > largest_transaction())
-		batcher_submit();
-	add_to_open_batch(&survey, &commit);
-
 	/* Merged transactions would share one commit timestamp. */
-	if (open_batch.transactions >= apply_batch_size || track_commit_timestamp)
+	return track_commit_timestamp || batcher.batch.transactions >= apply_batch_size ||
+		(batcher.batch.transactions + 1) * batcher.transaction_time > batcher.batch_time;
+}
+
+/* Adds a transaction that the survey has found fit for a worker. */
+void
+batcher_add(const Transaction *transaction, const Survey *survey)
+{
+	Batch	   *batch = &batcher.batch;
+	MemoryContext caller;
+
+	Assert(!batch->read_only && batcher_can_hold(transaction, survey));
+	if (transaction->origin != batcher.origin ||
+		(uint32) (open_length() + length_in_batch(transaction, survey)) > Min(BATCH_BYTES, pool->buffer_size / 4))
+		batcher_submit();
+
+	caller = MemoryContextSwitchTo(TopMemoryContext);
+	for (int i = 0; i < survey->access_count; i++)
+		tracker_note(batcher.tracker, &survey->accesses[i], pool->schedule.next, &batch->after);
+	MemoryContextSwitchTo(caller);
+	foreach_ptr(Source, source, survey->sources)
+		add_source(source);
+	appendBinaryStringInfoNT(&batcher.records, transaction->records.data, transaction->records.len);
+
+	/* The collector releases this when the batch has committed. */
+	if (batch->transactions++ == 0)
+		progress_hold();
+	batch->changes += transaction->changes;
+	batch->remote_end = transaction->commit.end_lsn;
+	batcher.origin = transaction->origin;
+
+	if (is_full())
 		batcher_submit();
 	keep_tracker_small();
+}
+
+/*
+ * Adds a change whose pages a worker is to read; body's cursor is at the
+ * relation's id.  Reading is only a help, so a change that does not fit is
+ * left out.
+ */
+void
+batcher_add_for_reading(LogicalRepMsgType type, StringInfoData body, bool wait_for_room)
+{
+	Source	   *source = source_at_cursor(&body);
+	int			length = body.len - body.cursor;
+
+	Assert(!batcher_holds_transactions());
+	if (source == NULL || (uint32) (open_length() + source_record_length(source) + length) > pool->buffer_size / 4)
+		return;
+	add_source(source);
+	record_append(&batcher.records, (char) type, body.data + body.cursor, length);
+	batcher.batch.read_only = true;
+	if (++batcher.batch.changes < CHANGES_TO_READ && open_length() < BATCH_BYTES / 8)
+		return;
+
+	if (wait_for_room || collector_has_room(open_length()))
+		batcher_submit();
+	else
+		clear_batch();
 }

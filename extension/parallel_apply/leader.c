@@ -1,296 +1,440 @@
 /*
  * leader.c
- *		In a subscription's apply worker: which messages go to the pool, and
- *		whether there should be a pool at all.
+ *		Takes the publisher's messages in, and sees to it that they are applied.
+ *
+ * The messages of ordinary transactions gather in the inbox for as long as
+ * more input is waiting, up to a bound.  The leader then works the inbox off,
+ * step by step: it applies some itself, or hands them to the pool.  Any other
+ * message goes to core, once everything before it has been applied.
  */
 #include "postgres.h"
 
-#include "headway.h"
-
 #include "access/xact.h"
+#include "batcher.h"
+#include "collector.h"
+#include "gap_table.h"
+#include "gaps.h"
+#include "inline.h"
+#include "leader.h"
 #include "libpq/pqformat.h"
-#include "parallel_apply.h"
+#include "miscadmin.h"
 #include "pgstat.h"
-#include "replication/origin.h"
-#include "replication/syncrep.h"
-#include "utils/inval.h"
-#include "utils/syscache.h"
+#include "pool.h"
+#include "progress.h"
+#include "steering.h"
+#include "utils/memutils.h"
 #include "utils/timestamp.h"
+
+/* The inbox is worked off when it holds this much. */
+#define INBOX_TRANSACTIONS	64
+#define INBOX_BYTES			(256 * 1024)
+
+/* Reading ahead, it holds up to this much, and half of that stays. */
+#define LOOKAHEAD_CHANGES	1024
+#define LOOKAHEAD_BYTES		(1024 * 1024)
+
+/* A transaction with this many changes is begun before its end has arrived. */
+#define MANY_CHANGES		64
 
 /* A transaction that is sent this long after its commit has others behind it. */
 #define BACKLOG_AGE_MS		100
 
 /* Shorter than the publisher takes to fill a socket's buffer. */
 #define BACKLOG_NAP_US		400
+#define BACKLOG_NAPS		2
 
-/* A busy publisher pauses for this many naps without having reached its end. */
-#define BACKLOG_NAPS		12
+/* While tables are being copied, how often the pool runs empty for their sake. */
+#define TABLE_SYNC_US		250000
 
-#define POOL_RETRY_MS		60000
-
-static bool subscription_may_have_changed = false;
-static TimestampTz pool_reload_time;
-static TimestampTz pool_failed_at = 0;
-static Obstacle order_obstacle;
-static int	backlog_naps_left = 0;
-static bool in_stream_block = false;
-
-static void
-note_catalog_change(Datum argument, int cache, uint32 hash)
+static struct
 {
-	subscription_may_have_changed = true;
-}
+	/* The inbox.  Its first transaction may be one that core has begun. */
+	StringInfoData inbox;
+	int			commits;		/* in it */
+	int			changes;
+	int			whole_end;		/* where the last COMMIT in it ends */
+	int			offered_end;	/* where the changes offered for reading end */
+
+	/* Where the input stands. */
+	bool		in_transaction; /* between a BEGIN and its COMMIT */
+	bool		in_stream_block;
+	int			transaction_changes;
+	int			streamed_changes;
+	bool		has_backlog;
+	int			naps_left;
+
+	int64		last_table_sync;
+}			leader;
 
 void
-leader_starting(WalRcvStreamOptions *options)
+leader_starting(WalRcvStreamOptions *options, const char *system_identifier)
 {
-	CacheRegisterSyscacheCallback(SUBSCRIPTIONOID, note_catalog_change, 0);
-	CacheRegisterSyscacheCallback(AUTHOID, note_catalog_change, 0);
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
-	/*
-	 * The first feedback acknowledges this, and an earlier leader never
-	 * flushed it.
-	 */
-	replorigin_session_get_progress(true);
-	gaps_load(options);
+	initStringInfo(&leader.inbox);
+	MemoryContextSwitchTo(caller);
+	steering_start();
+	progress_start(options->startpoint);
+	gaps_load(options, system_identifier);
 }
 
+/* Has workers read the pages of the changes in the inbox that they have not been offered. */
 static void
-stop_pool(void)
+offer_for_reading(void)
 {
-	batcher_drain();
-	pool_destroy();
-}
+	StringInfoData rest = leader.inbox;
+	StringInfoData message;
 
-/* Shared memory can run out, which must not stop the subscription. */
-static void
-try_to_create_pool(Oid gap_table, bool commits_wait)
-{
-	PG_TRY();
+	collector_tend();
+	rest.cursor = Max(rest.cursor, leader.offered_end);
+	while (record_next(&rest, &message))
 	{
-		pool_create(gap_table, commits_wait);
-		CommitTransactionCommand();
-	}
-	PG_CATCH();
-	{
-		ErrorData  *error;
+		LogicalRepMsgType type = pq_getmsgbyte(&message);
 
-		if (pool != NULL || geterrcode() == ERRCODE_QUERY_CANCELED)
-			PG_RE_THROW();
-		MemoryContextSwitchTo(ApplyMessageContext);
-		error = CopyErrorData();
-		FlushErrorState();
-		AbortOutOfAnyTransaction();
-		error->elevel = WARNING;
-		ThrowErrorData(error);
-		pool_failed_at = GetCurrentTimestamp();
+		if (is_row_change(type))
+			batcher_add_for_reading(type, message, false);
 	}
-	PG_END_TRY();
+	leader.offered_end = rest.cursor;
 }
 
+/* Core lets copied tables catch up only at a position before which all is applied. */
 static void
-start_pool(void)
+synchronize_tables(void)
 {
-	bool		commits_wait;
-	Oid			gap_table = InvalidOid;
-
-	if (!TimestampDifferenceExceeds(pool_failed_at, GetCurrentTimestamp(), POOL_RETRY_MS))
+	if (AllTablesyncsReady() || apply_clock() - leader.last_table_sync < TABLE_SYNC_US)
 		return;
-	StartTransactionCommand();
-	maybe_reread_subscription();
-	subscription_may_have_changed = false;
-	commits_wait = SyncRepRequested() && SyncRepStandbyNames != NULL && SyncRepStandbyNames[0] != '\0';
-
-	order_obstacle = OBSTACLE_NONE;
-	if (!preserve_commit_order && commits_wait)
-		order_obstacle = OBSTACLE_ORDER_FOR_STANDBYS;
-	else if (!preserve_commit_order && !OidIsValid(gap_table = gaps_find_table()))
-		order_obstacle = OBSTACLE_ORDER_NEEDS_EXTENSION;
-
-	pool_reload_time = PgReloadTime;
-	try_to_create_pool(gap_table, commits_wait);
-	if (pool != NULL && OidIsValid(gap_table) && !gaps_mark())
-		pool->gap_table = InvalidOid;
-}
-
-/* Workers keep the settings and the subscription that they started with. */
-static bool
-pool_is_outdated(void)
-{
-	bool		changed;
-
-	if (pool_reload_time != PgReloadTime || pool_crowds_out_others())
-		return true;
-	if (!subscription_may_have_changed)
-		return false;
-
 	batcher_drain();
-	subscription_may_have_changed = false;
+	process_syncing_tables(progress_applied());
+	leader.last_table_sync = apply_clock();
+}
+
+/*
+ * Tries to hand the inbox's first transaction, which is whole, to the pool.
+ * Returns NOT_SERIAL if it did, and otherwise why the leader must apply it.
+ */
+static ApplyCounter
+hand_over(void)
+{
+	StringInfoData rest = leader.inbox;
+	Transaction transaction;
+	const Survey *survey = NULL;
+
+	transaction_next(&rest, &transaction);
 	StartTransactionCommand();
 	maybe_reread_subscription();
-	changed = subscription_version(pool->subscription) != pool->subscription_version;
-	CommitTransactionCommand();
-	return changed;
-}
-
-static Obstacle
-find_obstacle(void)
-{
-	if (apply_workers == 0)
-		return OBSTACLE_TURNED_OFF;
-	if (gaps_are_open())
-		return OBSTACLE_CLOSING_GAPS;
-	if (MySubscription->skiplsn != InvalidXLogRecPtr)
-		return OBSTACLE_SKIP_SET;
-	if (DefaultXactIsoLevel == XACT_SERIALIZABLE)
-		return OBSTACLE_SERIALIZABLE;
-	return AllTablesyncsReady() ? OBSTACLE_NONE : OBSTACLE_TABLES_NOT_READY;
-}
-
-/* Between transactions.  Returns whether the next one can go to the pool. */
-static bool
-adjust_pool(void)
-{
-	Obstacle	obstacle;
-	int			workers = 0;
-
-	AcceptInvalidationMessages();
-	if (pool != NULL && pool_is_outdated())
-		stop_pool();
-	if (pool == NULL && find_obstacle() == OBSTACLE_NONE)
-		start_pool();
-
-	/* Starting a pool rereads the subscription, so look again. */
-	obstacle = find_obstacle();
-	if (obstacle != OBSTACLE_NONE)
-		stop_pool();
-	else if (pool == NULL)
-		obstacle = OBSTACLE_NO_MEMORY;
-	else
-	{
-		workers = pool_recruit();
-		obstacle = workers == 0 ? OBSTACLE_NO_SLOTS : workers < apply_workers ? OBSTACLE_FEW_SLOTS : order_obstacle;
-	}
-	apply_report_pool(workers, obstacle);
+	if (subscription_version(pool->subscription) == pool->subscription_version && MySubscription->skiplsn == InvalidXLogRecPtr)
+		survey = survey_transaction(&transaction);
+	if (IsTransactionState())
+		CommitTransactionCommand();
 	MemoryContextSwitchTo(ApplyMessageContext);
-	return workers > 0;
+
+	/* Workers keep the subscription that they started with. */
+	if (survey == NULL)
+	{
+		steering_drop_pool();
+		return SERIAL_NO_POOL;
+	}
+	if (survey->serial_cause != NOT_SERIAL)
+		return survey->serial_cause;
+	if (!batcher_can_hold(&transaction, survey))
+		return SERIAL_OVERSIZED;
+
+	batcher_add(&transaction, survey);
+	leader.inbox.cursor = rest.cursor;
+	leader.commits--;
+	leader.changes -= transaction.changes;
+	synchronize_tables();
+	return NOT_SERIAL;
+}
+
+static void
+apply_inline(void)
+{
+	bool		more_waiting = leader.commits > 1 || leader.has_backlog || leader.transaction_changes >= MANY_CHANGES;
+	int			start = leader.inbox.cursor;
+	Effort		done = {0};
+
+	steering_before_own_work(more_waiting);
+	inline_apply(&leader.inbox, leader_state() != LEADER_POOLED && leader.commits > 1, leader.has_backlog, &done);
+	done.bytes = leader.inbox.cursor - start;
+	leader.commits -= (int) done.transactions;
+	leader.changes -= (int) done.changes;
+	steering_after_own_work(&done);
+
+	if (leader_state() != LEADER_POOLED)
+		apply_count(INLINE_TRANSACTIONS, done.transactions);
+	if (steering_lacks_pool())
+		apply_count(SERIAL_NO_POOL, done.transactions);
+}
+
+/* Applies, or hands over, the next part of the inbox. */
+static void
+take_step(ApplyCounter partial_cause)
+{
+	if (leader_state() == LEADER_READING_AHEAD)
+		offer_for_reading();
+	else if (leader_state() == LEADER_POOLED && !in_remote_transaction)
+	{
+		ApplyCounter cause = leader.commits > 0 ? hand_over() : partial_cause;
+
+		if (cause == NOT_SERIAL || leader_state() != LEADER_POOLED)
+			return;
+		batcher_drain();
+		apply_count(cause, 1);
+	}
+	apply_inline();
+}
+
+static void
+remove_applied(void)
+{
+	StringInfo	inbox = &leader.inbox;
+	int			applied = inbox->cursor;
+
+	if (applied == 0)
+		return;
+	inbox->len -= applied;
+	inbox->cursor = 0;
+	memmove(inbox->data, inbox->data + applied, inbox->len);
+	leader.whole_end = Max(leader.whole_end - applied, 0);
+	leader.offered_end = Max(leader.offered_end - applied, 0);
+	if (inbox->len == 0)
+		progress_release();
+}
+
+/*
+ * Works the inbox off until fewer than keep_changes are left.  A transaction
+ * whose end has not arrived is begun only if partial_cause gives a reason.
+ */
+static void
+work_off(int keep_changes, ApplyCounter partial_cause)
+{
+	while (leader.inbox.cursor < leader.inbox.len && leader.changes >= keep_changes &&
+		   (leader.commits > 0 || in_remote_transaction || partial_cause != NOT_SERIAL))
+	{
+		steer();
+		take_step(partial_cause);
+		progress_report_if_due(false);
+		if (!in_remote_transaction)
+			gaps_tidy();
+	}
+	remove_applied();
+}
+
+/* Returns once all that has arrived is applied, so that core may go on from there. */
+static void
+apply_everything(ApplyCounter partial_cause)
+{
+	work_off(0, partial_cause);
+	if (leader_state() == LEADER_POOLED)
+		batcher_drain();
+}
+
+static void
+work_off_if_full(void)
+{
+	int			partial_bytes = leader.inbox.len - leader.whole_end;
+
+	if (leader_state() == LEADER_READING_AHEAD)
+	{
+		if (leader.changes >= LOOKAHEAD_CHANGES || leader.inbox.len >= LOOKAHEAD_BYTES)
+			work_off(leader.changes / 2, SERIAL_OVERSIZED);
+	}
+	else if (leader_state() == LEADER_POOLED && !in_remote_transaction)
+		work_off(0, partial_bytes > steering_largest_for_pool() ? SERIAL_OVERSIZED : NOT_SERIAL);
+	else if (leader.commits >= Max(INBOX_TRANSACTIONS, apply_batch_size) || leader.inbox.len >= INBOX_BYTES)
+		work_off(0, partial_bytes >= INBOX_BYTES ? SERIAL_OVERSIZED : NOT_SERIAL);
+}
+
+/* Puts a message in the inbox.  Returns false if it is too large to copy. */
+static bool
+gather(LogicalRepMsgType type, const StringInfoData *message)
+{
+	int			body_length = message->len - message->cursor - 1;
+
+	if (body_length > Max(INBOX_BYTES, steering_largest_for_pool()))
+	{
+		apply_everything(SERIAL_OVERSIZED);
+		return false;
+	}
+	if (leader.inbox.len == 0)
+		progress_hold();
+	record_append(&leader.inbox, (char) type, message->data + message->cursor + 1, body_length);
+
+	if (is_row_change(type))
+	{
+		leader.changes++;
+		leader.transaction_changes++;
+	}
+	else if (type == LOGICAL_REP_MSG_COMMIT)
+	{
+		leader.commits++;
+		leader.whole_end = leader.inbox.len;
+	}
+	work_off_if_full();
+	leader.naps_left = leader.has_backlog || (leader.in_transaction && leader.transaction_changes >= MANY_CHANGES) ? BACKLOG_NAPS : 0;
+	return true;
+}
+
+/* Between transactions, follows the setting that turns all this on and off. */
+static void
+follow_settings(void)
+{
+	if (apply_workers == 0 || gaps_are_open())
+	{
+		apply_everything(NOT_SERIAL);
+		steering_switch_off(gaps_are_open() ? OBSTACLE_CLOSING_GAPS : OBSTACLE_NONE);
+	}
+	else if (leader_state() == LEADER_OFF)
+		steering_switch_on();
 }
 
 static bool
-begin_transaction(StringInfo message)
+begin_transaction(const StringInfoData *message)
 {
 	StringInfoData body = *message;
 	LogicalRepBeginData begin;
-	bool		is_backlog;
 
-	if (!adjust_pool())
-	{
-		if (apply_workers > 0)
-			apply_count(SERIAL_NO_POOL, 1);
+	follow_settings();
+	if (leader_state() == LEADER_OFF)
 		return false;
-	}
+	if (debug_force_apply_pool)
+		steer();
+
 	pq_getmsgbyte(&body);
 	logicalrep_read_begin(&body, &begin);
-	is_backlog = TimestampDifferenceExceeds(begin.committime, MyLogicalRepWorker->last_send_time, BACKLOG_AGE_MS);
-	backlog_naps_left = is_backlog ? BACKLOG_NAPS : 0;
-	pool_set_backlog(is_backlog);
-	return batcher_append(message);
+	leader.has_backlog = TimestampDifferenceExceeds(begin.committime, MyLogicalRepWorker->last_send_time, BACKLOG_AGE_MS);
+	leader.in_transaction = true;
+	leader.transaction_changes = 0;
+	return gather(LOGICAL_REP_MSG_BEGIN, message);
 }
 
-static bool
-go_serial(ApplyCounter cause)
+/* Has the pages of a streamed change read ahead of whichever process applies it. */
+static void
+read_ahead_of_stream(LogicalRepMsgType type, StringInfoData message)
 {
-	batcher_apply_partial(cause);
-	return false;
-}
-
-static bool
-continue_transaction(LogicalRepMsgType type, StringInfo message)
-{
-	switch (type)
+	if (++leader.streamed_changes % MANY_CHANGES == 0)
 	{
-		case LOGICAL_REP_MSG_INSERT:
-		case LOGICAL_REP_MSG_UPDATE:
-		case LOGICAL_REP_MSG_DELETE:
-		case LOGICAL_REP_MSG_ORIGIN:
-			return batcher_append(message) || go_serial(SERIAL_OVERSIZED);
-		case LOGICAL_REP_MSG_COMMIT:
-			batcher_commit(message);
-			return true;
-		case LOGICAL_REP_MSG_RELATION:
-			/* So all batches in flight agree with core's map. */
-			return source_would_change(message) && go_serial(SERIAL_SCHEMA);
-		case LOGICAL_REP_MSG_TYPE:
-		case LOGICAL_REP_MSG_MESSAGE:
-			return false;
-		default:
-			return go_serial(SERIAL_BARRIER);
+		if (type != LOGICAL_REP_MSG_INSERT)
+			steering_note_streamed_lookup();
+		if (!debug_force_apply_pool)
+			steer();
 	}
+	if (leader_state() != LEADER_READING_AHEAD)
+		return;
+	pq_getmsgbyte(&message);
+	pq_getmsgint(&message, sizeof(TransactionId));
+	batcher_add_for_reading(type, message, true);
 }
 
-bool
-leader_message(StringInfo message)
+/* Handles a message that is no part of a stream block.  Returns whether it took it. */
+static bool
+take_message(LogicalRepMsgType type, StringInfo message)
 {
-	LogicalRepMsgType type;
+	/* A prepared transaction is only ever in core. */
+	bool		within = leader.in_transaction || in_remote_transaction;
 
-	if (message->cursor >= message->len)
+	if (within && (is_row_change(type) || type == LOGICAL_REP_MSG_ORIGIN))
+		return gather(type, message);
+	if (leader.in_transaction && type == LOGICAL_REP_MSG_COMMIT)
+	{
+		leader.in_transaction = false;
+		return gather(type, message);
+	}
+
+	/* So core's description of a relation is right for every change that waits. */
+	if (type == LOGICAL_REP_MSG_RELATION && !source_would_change(*message))
 		return false;
-	type = (unsigned char) message->data[message->cursor];
-	if (type == LOGICAL_REP_MSG_STREAM_START || type == LOGICAL_REP_MSG_STREAM_STOP)
-		in_stream_block = type == LOGICAL_REP_MSG_STREAM_START;
-
-	if (gaps_are_open() && gaps_swallow(message))
-		return true;
-	if (pool == NULL && apply_workers == 0)
+	if (type == LOGICAL_REP_MSG_TYPE || type == LOGICAL_REP_MSG_MESSAGE)
 		return false;
-	if (batcher_has_partial())
-		return continue_transaction(type, message);
-	if (type == LOGICAL_REP_MSG_BEGIN && !in_remote_transaction && !in_stream_block)
-		return begin_transaction(message);
 
-	/* Streamed and prepared transactions move the origin too. */
-	batcher_drain();
+	apply_everything(type == LOGICAL_REP_MSG_RELATION ? SERIAL_SCHEMA : SERIAL_BARRIER);
 	if (type == LOGICAL_REP_MSG_STREAM_COMMIT || type == LOGICAL_REP_MSG_STREAM_PREPARE || type == LOGICAL_REP_MSG_PREPARE)
 		apply_count(SERIAL_STREAMED, 1);
 	return false;
 }
 
+/* Sees each message before core does.  Returns whether core is to leave it alone. */
+bool
+leader_message(StringInfo message)
+{
+	LogicalRepMsgType type;
+	bool		was_in_stream_block = leader.in_stream_block;
+
+	if (!am_leader_apply_worker() || message->cursor >= message->len)
+		return false;
+	type = message_type(message);
+	if (type == LOGICAL_REP_MSG_STREAM_START || type == LOGICAL_REP_MSG_STREAM_STOP)
+		leader.in_stream_block = type == LOGICAL_REP_MSG_STREAM_START;
+
+	if (gaps_are_open() && gaps_swallow(*message))
+		return true;
+	if (type == LOGICAL_REP_MSG_BEGIN && !leader.in_transaction && !was_in_stream_block &&
+		(!in_remote_transaction || leader.commits > 0))
+		return begin_transaction(message);
+	if (leader_state() == LEADER_OFF)
+		return false;
+	if (!was_in_stream_block)
+		return take_message(type, message);
+	if (is_row_change(type))
+		read_ahead_of_stream(type, *message);
+	return false;
+}
+
 /* Reading in bulk spares both ends a wake-up for every message. */
 static void
-let_backlog_gather(void)
+let_backlog_gather(int64 since)
 {
-	backlog_naps_left--;
-	pgstat_report_wait_start(apply_waits.backlog);
-	pg_usleep(BACKLOG_NAP_US);
-	pgstat_report_wait_end();
+	int64		rest = BACKLOG_NAP_US - (apply_clock() - since);
+
+	if (rest > 0)
+	{
+		pgstat_report_wait_start(apply_waits.backlog);
+		pg_usleep(rest);
+		pgstat_report_wait_end();
+	}
 	SetLatch(MyLatch);
 }
 
+/* Runs when no input is waiting.  Returns whether some that has arrived is not applied. */
 bool
 leader_idle(bool stream_ended)
 {
-	bool		promptly = backlog_naps_left == 0 || stream_ended;
+	int64		start = apply_clock();
+	bool		expects_more = leader.naps_left > 0 && !stream_ended;
+	bool		begins_partial = !expects_more && leader_state() != LEADER_POOLED && leader.transaction_changes >= MANY_CHANGES;
 
-	if (!in_remote_transaction && !in_stream_block && !batcher_has_partial())
+	if (!am_leader_apply_worker())
+		return false;
+	progress_message_handled();
+	work_off(0, begins_partial ? SERIAL_OVERSIZED : NOT_SERIAL);
+	if (!leader.in_transaction && !in_remote_transaction && !leader.in_stream_block)
 	{
-		gaps_close_if_passed(MyLogicalRepWorker->last_lsn);
-		adjust_pool();
+		gaps_close_if_passed(progress_received());
+		follow_settings();
 		gaps_tidy();
 	}
-
-	if (pool != NULL && stream_ended)
-		batcher_drain();
-	else if (pool != NULL)
+	if (leader_state() == LEADER_OFF)
 	{
-		pool_set_backlog(!promptly);
-
-		/* While others are queued, no worker would take it: let it grow. */
-		progress_tend();
-		if (promptly && pool->schedule.queued == 0)
-			batcher_submit();
+		progress_flush_if_owed();
+		return gaps_are_open();
 	}
-	progress_flush(promptly);
-	if (!promptly)
-		let_backlog_gather();
-	return !progress_pool_is_empty() || batcher_has_whole() || batcher_has_partial() || gaps_are_open();
+
+	/* While others are queued, no worker would take the open batch: let it grow. */
+	collector_tend();
+	if (pool != NULL && pool->schedule.queued == 0)
+		batcher_submit();
+	if (stream_ended)
+		batcher_drain();
+	steer_when_idle();
+
+	/* The publisher may be waiting for these commits, whatever the subscription asks. */
+	if (expects_more)
+	{
+		leader.naps_left--;
+		let_backlog_gather(start);
+	}
+	else
+		progress_flush();
+	return progress_holds_messages();
 }

@@ -5,7 +5,9 @@ CREATE FUNCTION headway.apply_rows(
     OUT dependency_waits bigint, OUT retries bigint,
     OUT serial_barrier bigint, OUT serial_oversized bigint, OUT serial_streamed bigint,
     OUT serial_schema bigint, OUT serial_no_pool bigint, OUT serial_replayed bigint,
-    OUT stats_reset timestamptz)
+    OUT stats_reset timestamptz, OUT mode text, OUT inline_transactions bigint, OUT merged_transactions bigint,
+    OUT fast_changes bigint, OUT batched_inserts bigint, OUT read_ahead_changes bigint,
+    OUT mean_busy_workers double precision, OUT serial_table text, OUT serial_reason text)
 RETURNS SETOF record
 AS 'MODULE_PATHNAME', 'headway_apply' LANGUAGE C STRICT VOLATILE PARALLEL RESTRICTED;
 
@@ -23,8 +25,9 @@ COMMENT ON VIEW headway.apply_workers IS 'what each pool worker is doing';
 
 -- Not a table: publications FOR ALL TABLES must not take it in, and SQL must not change it.
 CREATE MATERIALIZED VIEW headway.applied_ahead USING heap AS
-    SELECT 0::oid AS subid, '0/0'::pg_lsn AS first_commit_lsn, '0/0'::pg_lsn AS end_lsn WHERE false;
-COMMENT ON MATERIALIZED VIEW headway.applied_ahead IS 'transactions that committed out of order; never refresh it';
+    SELECT 0::oid AS subid, '0/0'::pg_lsn AS first_commit_lsn, '0/0'::pg_lsn AS end_lsn,
+           NULL::timestamptz AS commit_time, 0::bigint AS publisher WHERE false;
+COMMENT ON MATERIALIZED VIEW headway.applied_ahead IS 'transactions that committed out of order';
 
 REVOKE ALL ON FUNCTION headway.apply_rows(), headway.apply_workers_rows() FROM PUBLIC;
 GRANT EXECUTE ON FUNCTION headway.apply_rows(), headway.apply_workers_rows() TO pg_monitor;

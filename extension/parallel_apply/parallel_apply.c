@@ -1,65 +1,80 @@
 /*
  * parallel_apply.c
- *		Settings, wait events, and the hooks' way to the leader or a worker.
+ *		Defines the settings and wait events, and installs the hooks.
  */
 #include "postgres.h"
 
-#include "headway.h"
-
-#include "parallel_apply.h"
+#include "apply_stats.h"
+#include "common/module.h"
+#include "common/shared_memory.h"
+#include "gap_table.h"
+#include "leader.h"
+#include "merge.h"
+#include "progress.h"
+#include "rows.h"
 #include "utils/guc.h"
-#include "utils/wait_event.h"
 
 int			apply_workers = 0;
 int			apply_batch_size = 64;
 int			apply_buffer_size = 16 * 1024;
 bool		preserve_commit_order = true;
+bool		debug_force_apply_pool = false;
 ApplyWaitEvents apply_waits;
 
-static bool
-take_message(StringInfo message)
-{
-	return am_leader_apply_worker() && leader_message(message);
-}
-
-static bool
-when_idle(bool stream_ended)
-{
-	return am_leader_apply_worker() && leader_idle(stream_ended);
-}
-
-static XLogRecPtr
-limit_feedback(XLogRecPtr received)
-{
-	return am_leader_apply_worker() ? progress_acknowledgeable(received) : received;
-}
-
-/* It may be no conflict in commit order, and must be counted exactly once. */
+/* Keeps tables open from one change to the next, and across a merged BEGIN. */
 static void
-leave_conflict_to_leader(void)
+before_dispatch(LogicalRepMsgType type)
 {
-	if (am_pool_worker)
-		ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg_internal("a conflict is left to the leader"));
+	if (!is_row_change(type) && type != LOGICAL_REP_MSG_BEGIN)
+		rows_close_tables();
+}
+
+/* Applies a row change the cheap way where it can.  Returns whether it did. */
+static bool
+take_change(LogicalRepMsgType type, StringInfo message)
+{
+	Source	   *source;
+
+	if (apply_workers == 0 && !merge_is_running())
+	{
+		rows_close_tables();
+		return false;
+	}
+	source = am_tablesync_worker() ? NULL : source_at_cursor(message);
+	if (source == NULL)
+		return false;
+	merge_before_change(source, type);
+	return rows_apply(source, type, *message);
+}
+
+/* Checks a table, or the partition, whose row is about to be written. */
+static void
+before_write(Relation table, TupleTableSlot *old_row)
+{
+	merge_before_write(table, old_row);
+
+	/* A trigger may alter or truncate any table, which must not be open. */
+	if (table_fires_triggers(table))
+		rows_close_tables();
 }
 
 static const ApplyHooks hooks = {
 	.starting = leader_starting,
-	.message = take_message,
-	.idle = when_idle,
-	.feedback = limit_feedback,
-	.conflict = leave_conflict_to_leader,
+	.heard = progress_heard,
+	.message = leader_message,
+	.idle = leader_idle,
+	.feedback_limit = progress_feedback_limit,
+	.dispatching = before_dispatch,
+	.change = take_change,
+	.changes_ended = rows_close_tables,
+	.writing = before_write,
+	.conflict = merge_before_conflict,
 	.relation = source_remember,
 };
 
 static void
-name_wait_events(void *memory)
+register_schedule_tranche(void)
 {
-	apply_waits.work = WaitEventExtensionNew("HeadwayApplyWork");
-	apply_waits.turn = WaitEventExtensionNew("HeadwayApplyTurn");
-	apply_waits.pool = WaitEventExtensionNew("HeadwayApplyPool");
-	apply_waits.pool_start = WaitEventExtensionNew("HeadwayApplyPoolStart");
-	apply_waits.pool_stop = WaitEventExtensionNew("HeadwayApplyPoolStop");
-	apply_waits.backlog = WaitEventExtensionNew("HeadwayApplyBacklog");
 	apply_waits.schedule_tranche = LWLockNewTrancheId();
 	LWLockRegisterTranche(apply_waits.schedule_tranche, "HeadwayApplySchedule");
 }
@@ -68,24 +83,33 @@ void
 parallel_apply_init(void)
 {
 	DefineCustomIntVariable("pg_headway.apply_workers",
-							"Sets the number of workers that apply each subscription's transactions.",
-							"0 leaves it all to the subscription's apply worker.",
+							"Sets the most workers that help each subscription's apply worker.",
+							"0 applies as stock PostgreSQL does.",
 							&apply_workers, 0, 0, MAX_APPLY_WORKERS, PGC_SUSET, 0, NULL, NULL, NULL);
 	DefineCustomIntVariable("pg_headway.apply_batch_size",
 							"Sets the most transactions of the publisher that one local transaction applies.",
 							"1 keeps them apart.",
 							&apply_batch_size, apply_batch_size, 1, 10000, PGC_SUSET, 0, NULL, NULL, NULL);
 	DefineCustomIntVariable("pg_headway.apply_buffer_size",
-							"Sets the memory for each subscription's transactions that wait to be applied.",
-							"A transaction of more than a quarter of this is applied serially.",
+							"Sets the memory for each subscription's transactions that wait for a worker.",
+							"The subscription's apply worker applies a transaction of more than a quarter of this itself.",
 							&apply_buffer_size, apply_buffer_size, 256, 1024 * 1024, PGC_SUSET, GUC_UNIT_KB, NULL, NULL, NULL);
 	DefineCustomBoolVariable("pg_headway.preserve_commit_order",
 							 "Commits a subscription's transactions in the publisher's order.",
 							 NULL, &preserve_commit_order, true, PGC_SUSET, 0, NULL, NULL, NULL);
+	DefineCustomBoolVariable("pg_headway.debug_force_apply_pool",
+							 "Hands transactions to the pool of workers whether or not that pays.",
+							 "For tests.", &debug_force_apply_pool, false, PGC_SUSET, GUC_NOT_IN_SAMPLE, NULL, NULL, NULL);
 
 	headway_require_free_hooks(apply_hooks, "logical apply");
 	apply_hooks = &hooks;
-	headway_reserve_shared_memory("pg_headway apply waits", NULL, name_wait_events);
-	apply_stats_init();
-	gaps_init();
+
+	headway_reserve_wait_event("HeadwayApplyWork", &apply_waits.work);
+	headway_reserve_wait_event("HeadwayApplyTurn", &apply_waits.turn);
+	headway_reserve_wait_event("HeadwayApplyPool", &apply_waits.pool);
+	headway_reserve_wait_event("HeadwayApplyPoolStart", &apply_waits.pool_start);
+	headway_reserve_wait_event("HeadwayApplyPoolStop", &apply_waits.pool_stop);
+	headway_reserve_wait_event("HeadwayApplyBacklog", &apply_waits.backlog);
+	apply_stats_init(register_schedule_tranche);
+	gap_guards_init();
 }

@@ -1,48 +1,50 @@
 /*
  * pool.c
- *		The segment that a leader shares with its workers, and their lives.
+ *		The memory that a leader shares with its workers, and their lives.
  */
 #include "postgres.h"
 
-#include "headway.h"
-
 #include "access/xact.h"
-#include "parallel_apply.h"
+#include "batcher.h"
+#include "collector.h"
+#include "common/module.h"
+#include "gap_table.h"
+#include "gaps.h"
+#include "miscadmin.h"
+#include "pool.h"
 #include "postmaster/bgworker.h"
-#include "replication/logicallauncher.h"
+#include "progress.h"
 #include "replication/origin.h"
 #include "storage/dsm.h"
 #include "storage/ipc.h"
 #include "storage/proc.h"
-#include "utils/guc.h"
 #include "utils/memutils.h"
-#include "utils/syscache.h"
-#include "utils/timestamp.h"
 
 /* A worker can be kept from starting by an open ALTER SUBSCRIPTION. */
 #define START_PATIENCE_MS		1000
 #define CLOSE_GAPS_PATIENCE_MS	10000
-#define RECRUIT_INTERVAL_MS		2000
 #define POLL_MS					10
-
-#define BACKLOG_SLACK_BATCHES	16
 
 Pool	   *pool = NULL;
 
-static dsm_segment *segment;
-static BackgroundWorkerHandle *handles[MAX_APPLY_WORKERS];
-static TimestampTz last_recruited;
-
-char *
-pool_settings(void)
+/* What only the leader knows of its pool. */
+static struct
 {
-	return (char *) pool + MAXALIGN(sizeof(Pool));
-}
+	dsm_segment *segment;
+	BackgroundWorkerHandle *handles[MAX_APPLY_WORKERS];
+	int			wanted_workers; /* the settings that it was made for */
+	bool		wanted_order;
+	bool		exit_registered;
+}			owned;
 
-char *
-pool_buffer(void)
+/* Returns a batch's records, with the cursor at the first. */
+StringInfoData
+batch_records(const Batch *batch)
 {
-	return pool_settings() + pool->settings_size;
+	StringInfoData records;
+
+	initReadOnlyStringInfo(&records, (char *) pool + MAXALIGN(sizeof(Pool)) + batch->offset, (int) batch->length);
+	return records;
 }
 
 void
@@ -51,14 +53,10 @@ pool_wake(ProcNumber process)
 	SetLatch(&GetPGProcByNumber(process)->procLatch);
 }
 
-/* With the lock held.  The worker wakes the next one if there is more. */
+/* With the lock held, wakes one idle worker if a batch is ready.  That one wakes the next. */
 void
 pool_wake_for_work(void)
 {
-	/* Workers that keep up need no help, which would only compete for CPUs. */
-	if (pool->backlog && pool->schedule.running > 0 && pool->schedule.queued < BACKLOG_SLACK_BATCHES)
-		return;
-
 	for (int i = 0; i < pool->size && pool->schedule.queued > 0; i++)
 	{
 		if (!pool->workers[i].idle)
@@ -72,19 +70,7 @@ pool_wake_for_work(void)
 	}
 }
 
-/* In the leader.  It must be false before the leader waits for anything. */
-void
-pool_set_backlog(bool backlog)
-{
-	if (pool->backlog == backlog)
-		return;
-	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
-	pool->backlog = backlog;
-	pool_wake_for_work();
-	LWLockRelease(&pool->lock);
-}
-
-/* With the lock held. */
+/* With the lock held, wakes every worker and the leader. */
 void
 pool_wake_all(void)
 {
@@ -94,72 +80,75 @@ pool_wake_all(void)
 	pool_wake(pool->leader);
 }
 
-/* In a transaction.  Differs after any ALTER or DROP SUBSCRIPTION. */
-TransactionId
-subscription_version(Oid subscription)
+static void
+stop_at_exit(int code, Datum argument)
 {
-	HeapTuple	row = SearchSysCache1(SUBSCRIPTIONOID, ObjectIdGetDatum(subscription));
-	TransactionId version = InvalidTransactionId;
+	pool_stop();
+}
 
-	if (HeapTupleIsValid(row))
+/* Returns a new segment, or warns and returns NULL: a lack of memory must not stop apply. */
+static dsm_segment *
+try_to_create_segment(Size size)
+{
+	MemoryContext caller = CurrentMemoryContext;
+	ResourceOwner owner = CurrentResourceOwner;
+	bool		exit_on_error = ExitOnAnyError;
+	dsm_segment *volatile segment = NULL;
+
+	ExitOnAnyError = false;
+	BeginInternalSubTransaction(NULL);
+	PG_TRY();
 	{
-		version = HeapTupleHeaderGetRawXmin(row->t_data);
-		ReleaseSysCache(row);
+		segment = dsm_create(size, 0);
+		dsm_pin_mapping(segment);
+		ReleaseCurrentSubTransaction();
 	}
-	return version;
+	PG_CATCH();
+	{
+		ErrorData  *error;
+
+		if (geterrcode() == ERRCODE_QUERY_CANCELED)
+			PG_RE_THROW();
+		MemoryContextSwitchTo(caller);
+		error = CopyErrorData();
+		FlushErrorState();
+		RollbackAndReleaseCurrentSubTransaction();
+		error->elevel = WARNING;
+		ThrowErrorData(error);
+	}
+	PG_END_TRY();
+	ExitOnAnyError = exit_on_error;
+	MemoryContextSwitchTo(caller);
+	CurrentResourceOwner = owner;
+	return segment;
 }
 
 static void
-destroy_at_exit(int code, Datum argument)
+initialize_pool(int size, uint32 buffer_size, Oid gap_table)
 {
-	pool_destroy();
-}
-
-/* In a transaction. */
-void
-pool_create(Oid gap_table, bool commits_wait)
-{
-	static bool exit_registered = false;
-	Size		settings_size = MAXALIGN(EstimateGUCStateSpace());
-	uint32		buffer_size = apply_buffer_size * 1024;
-
-	segment = dsm_create(MAXALIGN(sizeof(Pool)) + settings_size + buffer_size, 0);
-	dsm_pin_mapping(segment);
-	if (!exit_registered)
-		before_shmem_exit(destroy_at_exit, 0);
-	exit_registered = true;
-
-	pool = dsm_segment_address(segment);
+	pool = dsm_segment_address(owned.segment);
 	memset(pool, 0, sizeof(Pool));
 	pool->database = MyDatabaseId;
 	pool->user = MyLogicalRepWorker->userid;
 	pool->subscription = MySubscription->oid;
-	pool->subscription_version = subscription_version(pool->subscription);
 	pool->origin = replorigin_session_origin;
 	pool->leader_pid = MyProcPid;
 	pool->leader = MyProcNumber;
-	pool->commits_wait = commits_wait;
 	pool->gap_table = gap_table;
-	pool->size = apply_workers;
-	pool->settings_size = settings_size;
+	pool->publisher = gaps_publisher();
+	pool->size = size;
 	pool->buffer_size = buffer_size;
 	LWLockInitialize(&pool->lock, apply_waits.schedule_tranche);
 	schedule_init(&pool->schedule);
-	SerializeGUCState(settings_size, pool_settings());
-
-	last_recruited = 0;
 	batcher_reset();
-	progress_reset();
-}
+	collector_reset();
 
-static int
-free_worker_slots(void)
-{
-	int			free_slots = 0;
-
-	for (int i = 0; i < MaxBackends; i++)
-		free_slots += GetPGProcByNumber(i)->procgloballist == &ProcGlobal->bgworkerFreeProcs && GetPGProcByNumber(i)->pid == 0;
-	return free_slots;
+	if (!owned.exit_registered)
+		before_shmem_exit(stop_at_exit, 0);
+	owned.exit_registered = true;
+	owned.wanted_workers = apply_workers;
+	owned.wanted_order = preserve_commit_order;
+	pool->subscription_version = subscription_version(pool->subscription);
 }
 
 static bool
@@ -172,7 +161,7 @@ launch(int index)
 		.bgw_start_time = BgWorkerStart_RecoveryFinished,
 		.bgw_restart_time = BGW_NEVER_RESTART,
 		.bgw_function_name = "apply_worker_main",
-		.bgw_main_arg = UInt32GetDatum(dsm_segment_handle(segment)),
+		.bgw_main_arg = UInt32GetDatum(dsm_segment_handle(owned.segment)),
 		.bgw_extra = {(char) index},
 		.bgw_notify_pid = MyProcPid,
 	};
@@ -180,31 +169,25 @@ launch(int index)
 
 	strlcpy(worker.bgw_library_name, headway_library_path(), MAXPGPATH);
 	snprintf(worker.bgw_name, BGW_MAXLEN, "pg_headway apply worker %d for subscription %u", index, pool->subscription);
-	launched = RegisterDynamicBackgroundWorker(&worker, &handles[index]);
+	launched = RegisterDynamicBackgroundWorker(&worker, &owned.handles[index]);
 	MemoryContextSwitchTo(caller);
 	return launched;
 }
 
-/* Also forgets a worker that has gone. */
 static bool
 is_alive(int index)
 {
 	pid_t		pid;
 
-	if (handles[index] != NULL && GetBackgroundWorkerPid(handles[index], &pid) == BGWH_STOPPED)
-	{
-		pfree(handles[index]);
-		handles[index] = NULL;
-	}
-	return handles[index] != NULL;
+	return owned.handles[index] != NULL && GetBackgroundWorkerPid(owned.handles[index], &pid) != BGWH_STOPPED;
 }
 
-static int
-count_ready(void)
+int
+pool_ready_workers(void)
 {
 	int			ready = 0;
 
-	for (int i = 0; i < pool->size; i++)
+	for (int i = 0; pool != NULL && i < pool->size; i++)
 		ready += pool->workers[i].pid != 0;
 	return ready;
 }
@@ -222,7 +205,7 @@ count_alive(void)
 static bool
 all_have_started(void)
 {
-	return count_ready() >= count_alive();
+	return pool_ready_workers() >= count_alive();
 }
 
 static bool
@@ -231,12 +214,13 @@ all_have_stopped(void)
 	return count_alive() == 0;
 }
 
+/* Waits until the condition holds, or for patience_ms unless that is negative. */
 static void
 await(bool (*condition) (void), int patience_ms, uint32 wait_event)
 {
-	TimestampTz start = GetCurrentTimestamp();
+	int64		start = apply_clock();
 
-	while (!condition() && (patience_ms < 0 || !TimestampDifferenceExceeds(start, GetCurrentTimestamp(), patience_ms)))
+	while (!condition() && (patience_ms < 0 || apply_clock() - start < patience_ms * INT64CONST(1000)))
 	{
 		int			events = WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_POSTMASTER_DEATH, POLL_MS, wait_event);
 
@@ -249,44 +233,58 @@ await(bool (*condition) (void), int patience_ms, uint32 wait_event)
 	SetLatch(MyLatch);
 }
 
-/* Fills vacancies now and then.  Returns the number of workers that are ready. */
-int
-pool_recruit(void)
+/* In a transaction, starts as many workers as can be spared.  Returns why none could start. */
+Obstacle
+pool_start(void)
 {
-	int			ready = count_ready();
-	bool		launched = false;
-	int			spare;
+	int			size = Min(apply_workers, spare_worker_slots());
+	uint32		buffer_size = (uint32) apply_buffer_size * 1024;
+	Oid			gap_table = preserve_commit_order ? InvalidOid : gap_table_for_recording();
+	int			launched = 0;
 
-	if (ready == pool->size || !TimestampDifferenceExceeds(last_recruited, GetCurrentTimestamp(), RECRUIT_INTERVAL_MS))
-		return ready;
+	Assert(pool == NULL);
+	if (size <= 0)
+		return OBSTACLE_NO_SLOTS;
+	owned.segment = try_to_create_segment(MAXALIGN(sizeof(Pool)) + buffer_size);
+	if (owned.segment == NULL)
+		return OBSTACLE_NO_MEMORY;
+	initialize_pool(size, buffer_size, OidIsValid(gap_table) && gap_marker_write(MySubscription->oid) ? gap_table : InvalidOid);
 
-	/* Table synchronization and other subscriptions need slots too. */
-	spare = free_worker_slots() - Max(max_sync_workers_per_subscription, 1);
-	for (int i = 0; i < pool->size && spare > 0; i++)
-	{
-		if (pool->workers[i].pid == 0 && !is_alive(i) && launch(i))
-		{
-			launched = true;
-			spare--;
-		}
-	}
-	if (launched)
-		await(all_have_started, START_PATIENCE_MS, apply_waits.pool_start);
-	last_recruited = GetCurrentTimestamp();
-	return count_ready();
+	while (launched < size && launch(launched))
+		launched++;
+	await(all_have_started, START_PATIENCE_MS, apply_waits.pool_start);
+	if (pool_ready_workers() > 0)
+		return OBSTACLE_NONE;
+	pool_stop();
+	return launched == 0 ? OBSTACLE_NO_SLOTS : OBSTACLE_START_FAILED;
 }
 
-/* Others have used up the reserve, so a new pool would be smaller. */
-bool
-pool_crowds_out_others(void)
+/* Returns in what the running pool falls short of the settings. */
+Obstacle
+pool_shortcoming(void)
 {
-	static TimestampTz last_look = 0;
-	TimestampTz now = GetCurrentTimestamp();
+	if (pool->size < apply_workers)
+		return OBSTACLE_FEW_SLOTS;
+	if (!preserve_commit_order && !OidIsValid(pool->gap_table))
+		return OBSTACLE_ORDER_NEEDS_EXTENSION;
+	if (!preserve_commit_order && commit_waits_for_standbys())
+		return OBSTACLE_ORDER_FOR_STANDBYS;
+	return OBSTACLE_NONE;
+}
 
-	if (!TimestampDifferenceExceeds(last_look, now, RECRUIT_INTERVAL_MS))
-		return false;
-	last_look = now;
-	return count_ready() > 0 && free_worker_slots() == 0;
+/* Returns whether a setting that shaped the pool has changed. */
+bool
+pool_is_outdated(void)
+{
+	return owned.wanted_workers != apply_workers || owned.wanted_order != preserve_commit_order ||
+		pool->buffer_size != (uint32) apply_buffer_size * 1024;
+}
+
+/* In a transaction, returns whether others need its slots, or it could now have more. */
+bool
+pool_has_wrong_size(void)
+{
+	return Min(apply_workers, count_alive() + spare_worker_slots()) != pool->size;
 }
 
 static bool
@@ -309,15 +307,17 @@ announce(bool *flag)
 	LWLockRelease(&pool->lock);
 }
 
-/* No worker outlives this: the next leader must find the origin at rest. */
+/*
+ * Ends the workers and frees the memory.  No worker outlives its leader, so
+ * the next leader finds the origin at rest.
+ */
 void
-pool_destroy(void)
+pool_stop(void)
 {
 	if (pool == NULL)
 		return;
 
 	HOLD_INTERRUPTS();
-	pool_set_backlog(false);
 	announce(&pool->closing);
 	await(gaps_are_settled, CLOSE_GAPS_PATIENCE_MS, apply_waits.pool_stop);
 
@@ -325,16 +325,21 @@ pool_destroy(void)
 	announce(&pool->abandoned);
 	for (int i = 0; i < pool->size; i++)
 		if (is_alive(i) && !pool->workers[i].idle)
-			TerminateBackgroundWorker(handles[i]);
+			TerminateBackgroundWorker(owned.handles[i]);
 	await(all_have_stopped, -1, apply_waits.pool_stop);
 
+	collector_retire();
 	if (OidIsValid(pool->gap_table) && schedule_last_ahead(&pool->schedule) == 0)
 	{
-		progress_retire();
-		progress_flush(true);
-		gaps_unmark();
+		progress_flush();
+		gap_marker_remove(pool->subscription, LOG);
+	}
+	for (int i = 0; i < pool->size && owned.handles[i] != NULL; i++)
+	{
+		pfree(owned.handles[i]);
+		owned.handles[i] = NULL;
 	}
 	pool = NULL;
-	dsm_detach(segment);
+	dsm_detach(owned.segment);
 	RESUME_INTERRUPTS();
 }

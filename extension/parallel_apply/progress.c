@@ -1,243 +1,229 @@
 /*
  * progress.c
- *		In the leader: retires committed batches, applies failed ones itself,
- *		and decides what the publisher may be told.
+ *		The one position that the subscriber shows and reports.
+ *
+ * Core takes all that it has received for applied, and every commit for as
+ * durable as the subscription asks.  Neither is true while the leader holds
+ * messages, or owes a flush.  pg_stat_subscription and the feedback to the
+ * publisher then stay at the last position for which both were true.
  */
 #include "postgres.h"
-
-#include "headway.h"
 
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xloginsert.h"
-#include "parallel_apply.h"
-#include "pgstat.h"
+#include "miscadmin.h"
+#include "progress.h"
 #include "replication/origin.h"
+#include "replication/syncrep.h"
+#include "replication/walsender_private.h"
 #include "storage/ipc.h"
-#include "utils/timestamp.h"
+#include "utils/guc.h"
 
 /* How often a leader that has no time to spare still flushes and reports. */
-#define BUSY_REPORT_MS 100
+#define REPORT_INTERVAL_US 50000
 
-static BatchNumber first_unretired;
-
-/* All of the publisher's WAL before this has been applied. */
-static XLogRecPtr applied_remote = InvalidXLogRecPtr;
-static XLogRecPtr applied_local = InvalidXLogRecPtr;
-
-/* How much of that core has been told of, and how much is durable. */
-static XLogRecPtr reported_remote = InvalidXLogRecPtr;
-static XLogRecPtr flushed_local = InvalidXLogRecPtr;
-static TimestampTz last_flush = 0;
-
-/* For a new pool. */
-void
-progress_reset(void)
+static struct
 {
-	first_unretired = pool->schedule.oldest;
+	/* Positions in the publisher's WAL. */
+	XLogRecPtr	arriving;		/* of the message that is being handled */
+	XLogRecPtr	received;		/* of the last one that has been */
+	XLogRecPtr	keepalive;
+	XLogRecPtr	applied;		/* all before it has committed here */
+	XLogRecPtr	confirmed;		/* and is as durable as on stock */
+
+	XLogRecPtr	applied_local;	/* where those commits end in our WAL */
+	bool		flush_owed;
+	int			holders;		/* places that hold messages not yet applied */
+	int64		last_report;
+	RepOriginId origin;			/* core forgets it on an error */
+}			progress;
+
+static bool
+is_behind(void)
+{
+	return progress.holders > 0 || progress.flush_owed;
+}
+
+/* Moves the confirmed position as far as it may go, and shows it. */
+static void
+confirm(void)
+{
+	if (!progress.flush_owed)
+		progress.confirmed = Max(progress.confirmed, progress.applied);
+	if (!is_behind())
+		progress.confirmed = Max(progress.confirmed, progress.received);
+	MyLogicalRepWorker->last_lsn = progress.confirmed;
+	MyLogicalRepWorker->reply_lsn = Min(progress.keepalive, progress.confirmed);
+}
+
+/* The origin has moved, and an operator may read it once the leader has gone. */
+static void
+flush_at_exit(int code, Datum argument)
+{
+	if (progress.flush_owed)
+		replorigin_session_get_progress(true);
+}
+
+/* Makes sure of what the first feedback acknowledges: an earlier leader may not have flushed it. */
+void
+progress_start(XLogRecPtr position)
+{
+	replorigin_session_get_progress(true);
+	progress.origin = replorigin_session_origin;
+	progress.applied = progress.confirmed = position;
+	before_shmem_exit(flush_at_exit, 0);
+}
+
+/*
+ * Notes that a message has arrived, and returns the position to show.  A
+ * COMMIT carries the end of its transaction, so a message's position counts
+ * only once the leader holds the message or has applied it.
+ */
+XLogRecPtr
+progress_heard(XLogRecPtr position, bool is_keepalive)
+{
+	if (!am_leader_apply_worker())
+		return position;
+	progress.received = is_keepalive ? position : progress.arriving;
+	progress.arriving = position;
+	if (is_keepalive)
+		progress.keepalive = position;
+	confirm();
+	return apply_workers == 0 && !is_behind() ? position : progress.confirmed;
+}
+
+/* Notes that the last message is now held or applied. */
+void
+progress_message_handled(void)
+{
+	progress.received = progress.arriving;
+	confirm();
+}
+
+/* Returns the highest position that feedback may name. */
+XLogRecPtr
+progress_feedback_limit(void)
+{
+	return is_behind() ? progress.confirmed : PG_UINT64_MAX;
+}
+
+/* Notes that one more place holds messages that are not applied. */
+void
+progress_hold(void)
+{
+	progress.holders++;
+}
+
+/* Notes that such a place has passed them on, or that they are applied. */
+void
+progress_release(void)
+{
+	Assert(progress.holders > 0);
+	progress.holders--;
 }
 
 bool
-progress_pool_is_empty(void)
+progress_holds_messages(void)
 {
-	return pool == NULL || first_unretired == pool->schedule.next;
-}
-
-static void
-report_applied(void)
-{
-	if (applied_remote <= reported_remote)
-		return;
-	if (!proc_exit_inprogress)
-		store_flush_position(applied_remote, applied_local);
-	reported_remote = applied_remote;
-}
-
-/* For transactions whose own commits could not move the origin. */
-void
-progress_advance_origin(XLogRecPtr remote_end)
-{
-	xl_replorigin_set record = {.remote_lsn = remote_end,.node_id = pool ? pool->origin : replorigin_session_origin};
-
-	/*
-	 * In memory first: a checkpoint that misses this cannot be after the
-	 * record.
-	 */
-	replorigin_session_advance(remote_end, applied_local);
-	XLogBeginInsert();
-	XLogRegisterData(&record, sizeof(record));
-	applied_local = XLogInsert(RM_REPLORIGIN_ID, XLOG_REPLORIGIN_SET);
-	applied_remote = remote_end;
-	XLogSetAsyncXactLSN(applied_local);
-}
-
-void
-progress_retire(void)
-{
-	BatchNumber oldest;
-	bool		origin_lags = false;
-
-	LWLockAcquire(&pool->lock, LW_SHARED);
-	oldest = pool->schedule.oldest;
-	LWLockRelease(&pool->lock);
-
-	for (; first_unretired < oldest; first_unretired++)
-	{
-		const Batch *batch = schedule_batch(&pool->schedule, first_unretired);
-
-		applied_remote = batch->remote_end;
-		applied_local = Max(applied_local, batch->local_end);
-		origin_lags = batch->ahead;
-		if (batch->ahead)
-			gaps_note_ahead();
-	}
-	if (origin_lags)
-		progress_advance_origin(applied_remote);
-
-	/* Otherwise "applied" also promises "durable", as it does on stock. */
-	if (synchronous_commit == SYNCHRONOUS_COMMIT_OFF)
-		report_applied();
-}
-
-/* One flush serves every commit so far, and the publisher may be waiting for it. */
-void
-progress_flush(bool promptly)
-{
-	if (applied_local > flushed_local)
-	{
-		if (!promptly && !TimestampDifferenceExceeds(last_flush, GetCurrentTimestamp(), BUSY_REPORT_MS))
-			return;
-		if (promptly || synchronous_commit != SYNCHRONOUS_COMMIT_OFF)
-		{
-			XLogFlush(applied_local);
-			flushed_local = applied_local;
-		}
-		last_flush = GetCurrentTimestamp();
-	}
-	report_applied();
-}
-
-/* Before core applies: its acknowledgements must not overtake the pool's. */
-static void
-flush_if_commits_are_durable(void)
-{
-	if (synchronous_commit != SYNCHRONOUS_COMMIT_OFF)
-		progress_flush(true);
+	return progress.holders > 0;
 }
 
 XLogRecPtr
-progress_acknowledgeable(XLogRecPtr received)
+progress_received(void)
 {
-	bool		all_reported = progress_pool_is_empty() && !batcher_has_whole() && !batcher_has_partial() &&
-		reported_remote >= applied_remote;
-
-	return all_reported ? received : Min(received, reported_remote);
+	return progress.received;
 }
 
-static void
-blame_tables(const Batch *batch)
+XLogRecPtr
+progress_applied(void)
 {
-	StringInfoData run;
-	StringInfoData message;
-	bool		contended = false;
-
-	initReadOnlyStringInfo(&run, pool_buffer() + batch->offset, batch->length);
-	while (record_next(&run, &message) && message.data[0] == RECORD_SOURCE)
-		contended |= table_tree_strike(source_find(source_record_read(&message).id)->tree);
-	if (contended)
-	{
-		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
-		schedule_serialize(&pool->schedule);
-		LWLockRelease(&pool->lock);
-	}
+	return progress.applied;
 }
 
-/* Stock apply, with the pool standing still: its errors, conflicts and waits. */
-static void
-replay(Batch *batch)
+/* Returns where the commits so far end in our WAL. */
+XLogRecPtr
+progress_local_end(void)
 {
-	progress_retire();
-	flush_if_commits_are_durable();
-
-	blame_tables(batch);
-	records_apply(pool_buffer() + batch->offset, batch->length);
-	apply_count(SERIAL_REPLAYED, batch->transactions);
-
-	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
-	batch->local_end = XactLastCommitEnd;
-	schedule_set_state(&pool->schedule, batch, BATCH_COMMITTED);
-	pool_wake_for_work();
-	LWLockRelease(&pool->lock);
+	return progress.applied_local;
 }
 
-/* Does what the pool needs of the leader, without waiting. */
+/* Notes that all before remote_end has committed.  Core must have been told too. */
 void
-progress_tend(void)
+progress_committed(XLogRecPtr remote_end, XLogRecPtr local_end, bool flush_owed)
 {
-	for (;;)
-	{
-		Batch	   *failed;
-		bool		closing;
-
-		LWLockAcquire(&pool->lock, LW_SHARED);
-		failed = schedule_find_failed(&pool->schedule);
-		closing = pool->closing;
-		LWLockRelease(&pool->lock);
-
-		/* Only the origin knows whether that worker's commit happened. */
-		if (closing)
-		{
-			CHECK_FOR_INTERRUPTS();
-			ereport(LOG,
-					errmsg("logical replication worker for subscription \"%s\" will restart because a worker of its pool has stopped",
-						   MySubscription->name));
-			proc_exit(0);
-		}
-		if (failed == NULL)
-			break;
-		replay(failed);
-	}
-	progress_retire();
+	progress.applied = remote_end;
+	progress.applied_local = Max(progress.applied_local, local_end);
+	progress.flush_owed |= flush_owed;
 }
 
-/* A publisher that hears nothing would take the subscriber for dead. */
-static void
-sleep_and_tend(void)
+/* Moves the origin past transactions whose own commits could not move it. */
+void
+progress_advance_origin(XLogRecPtr remote_end)
 {
-	static TimestampTz last_report = 0;
-	TimestampTz now = GetCurrentTimestamp();
+	xl_replorigin_set record = {.remote_lsn = remote_end,.node_id = progress.origin};
 
-	pool_set_backlog(false);
-	progress_flush(false);
-	if (TimestampDifferenceExceeds(last_report, now, BUSY_REPORT_MS))
-	{
-		send_feedback(reported_remote, true, false);
-		last_report = now;
-	}
-	WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, BUSY_REPORT_MS, apply_waits.pool);
-	ResetLatch(MyLatch);
-	CHECK_FOR_INTERRUPTS();
-	progress_tend();
+	/* In memory first, so that a checkpoint after the record cannot miss it. */
+	replorigin_session_advance(remote_end, progress.applied_local);
+	XLogBeginInsert();
+	XLogRegisterData(&record, sizeof(record));
+	progress.applied_local = XLogInsert(RM_REPLORIGIN_ID, XLOG_REPLORIGIN_SET);
+	XLogSetAsyncXactLSN(progress.applied_local);
 }
 
-/* Returns the offset in the pool's buffer. */
-uint32
-progress_await_space(uint32 length)
+/* Makes every commit so far durable, with one flush. */
+void
+progress_flush(void)
 {
-	int64		offset;
-
-	progress_tend();
-	while ((offset = schedule_find_space(&pool->schedule, first_unretired, pool->buffer_size, length)) < 0)
-		sleep_and_tend();
-	return offset;
+	XLogFlush(progress.applied_local);
+	progress.flush_owed = false;
+	confirm();
 }
 
 void
-progress_await_empty(void)
+progress_flush_if_owed(void)
 {
-	if (!progress_pool_is_empty())
-		progress_tend();
-	while (!progress_pool_is_empty())
-		sleep_and_tend();
-	flush_if_commits_are_durable();
+	if (progress.flush_owed)
+		progress_flush();
+	confirm();
+}
+
+/*
+ * Now and then, pays the flush that is owed and tells the publisher.  With
+ * keep_alive it does so even if nothing has moved, because a publisher that
+ * hears nothing takes the subscriber for dead.
+ */
+void
+progress_report_if_due(bool keep_alive)
+{
+	int64		now = apply_clock();
+
+	if (now - progress.last_report < REPORT_INTERVAL_US)
+		return;
+	progress.last_report = now;
+	progress_flush_if_owed();
+	send_feedback(progress.confirmed, keep_alive, false);
+}
+
+/* Returns whether a commit would now wait for this server's own synchronous standbys. */
+bool
+commit_waits_for_standbys(void)
+{
+	/* The shared flag changes at a reload even while this process is busy. */
+	return SyncRepRequested() &&
+		((WalSndCtl->sync_standbys_status & SYNC_STANDBY_DEFINED) != 0 ||
+		 (SyncRepStandbyNames != NULL && SyncRepStandbyNames[0] != '\0'));
+}
+
+/*
+ * Lets the current transaction commit without the flush that the subscription
+ * asks for, unless it must wait for standbys.  Returns whether a flush is owed.
+ */
+bool
+commit_defer_flush(void)
+{
+	if (synchronous_commit == SYNCHRONOUS_COMMIT_OFF || commit_waits_for_standbys())
+		return false;
+	set_config_option("synchronous_commit", "off", PGC_USERSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
+	return true;
 }

@@ -25,28 +25,38 @@ typedef struct Prerequisites
 
 typedef enum BatchState
 {
-	BATCH_QUEUED,
+	BATCH_QUEUED,				/* waits for its prerequisites, or for a worker */
 	BATCH_RUNNING,
-	BATCH_FAILED,				/* left to the leader */
-	BATCH_COMMITTED,
+	BATCH_FAILED,				/* rolled back, and left to the leader */
+	BATCH_COMMITTED,			/* or, if it is read-only, done */
 } BatchState;
 
 typedef struct Batch
 {
 	BatchState	state;
-	bool		in_order;		/* commits only as the oldest */
-	bool		ahead;			/* commits, or has committed, out of order */
+	bool		read_only;		/* a worker only reads the pages of its changes */
+	bool		ahead;			/* ends, or has ended, out of order */
 	int			worker;			/* while it is running */
 	Prerequisites after;
 	BatchNumber number;
 
-	uint32		offset;			/* of its records in the pool's buffer */
+	/* Its records in the pool's buffer: first its sources, then the rest. */
+	uint32		offset;
 	uint32		length;
+	uint32		unapplied;		/* where, within those, uncommitted work starts */
 	int			transactions;
-	XLogRecPtr	first_commit;	/* where its first transaction's commit starts */
-	XLogRecPtr	remote_end;		/* where its last one's ends */
-	TimestampTz commit_time;
-	XLogRecPtr	local_end;		/* once committed */
+	int			changes;
+	XLogRecPtr	remote_end;		/* where its last transaction's commit ends */
+
+	/* Set by the worker that ran it. */
+	int64		worker_time;	/* microseconds, not counting waits for its turn */
+	XLogRecPtr	local_end;
+	bool		flush_owed;
+
+	/* And, if it failed, these. */
+	int			conflicts_logged;
+	Oid			failed_in;		/* the publisher's relation, or invalid */
+	bool		met_barrier;
 } Batch;
 
 typedef struct Schedule

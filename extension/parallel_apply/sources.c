@@ -1,33 +1,63 @@
 /*
  * sources.c
- *		The publisher's relations, and which local rows their changes touch.
+ *		The publisher's relations, and what their local tables allow.
  */
 #include "postgres.h"
 
-#include "catalog/pg_collation.h"
 #include "catalog/pg_subscription_rel.h"
-#include "headway.h"
-
-#include "access/table.h"
-#include "catalog/namespace.h"
-#include "common/hashfn.h"
+#include "commands/trigger.h"
 #include "libpq/pqformat.h"
-#include "nodes/makefuncs.h"
-#include "nodes/miscnodes.h"
 #include "optimizer/optimizer.h"
-#include "parallel_apply.h"
 #include "rewrite/rewriteHandler.h"
-#include "storage/lmgr.h"
-#include "utils/lsyscache.h"
+#include "sources.h"
+#include "utils/inval.h"
 #include "utils/memutils.h"
 #include "utils/rel.h"
+#include "utils/syscache.h"
 
 #define COLUMN_IS_KEY	1
-#define NULL_KEY_HASH	0x6E756C6C
+
+uint64		catalog_version = 1;
+int64		sources_first_seen = 0;
 
 static HTAB *sources = NULL;
 
-/* A RELATION message, without what logicalrep_read_rel() throws away. */
+static void
+note_table_change(Datum argument, Oid table)
+{
+	catalog_version++;
+}
+
+static void
+note_catalog_change(Datum argument, int cache, uint32 hash)
+{
+	catalog_version++;
+}
+
+static void
+create_sources(void)
+{
+	HASHCTL		control = {.keysize = sizeof(LogicalRepRelId),.entrysize = sizeof(Source)};
+
+	sources = hash_create("pg_headway sources", 16, &control, HASH_ELEM | HASH_BLOBS);
+	CacheRegisterRelcacheCallback(note_table_change, 0);
+	CacheRegisterSyscacheCallback(SUBSCRIPTIONRELMAP, note_catalog_change, 0);
+	CacheRegisterSyscacheCallback(AUTHOID, note_catalog_change, 0);
+	CacheRegisterSyscacheCallback(AUTHMEMROLEMEM, note_catalog_change, 0);
+}
+
+/* Returns the source with that id, or NULL if it was never described. */
+Source *
+source_find(LogicalRepRelId id)
+{
+	static Source *last = NULL;
+
+	if (sources != NULL && (last == NULL || last->id != id))
+		last = hash_search(sources, &id, HASH_FIND, NULL);
+	return last;
+}
+
+/* Writes a RELATION message, without what logicalrep_read_rel() throws away. */
 static void
 describe(const LogicalRepRelation *relation, StringInfo out)
 {
@@ -46,76 +76,143 @@ describe(const LogicalRepRelation *relation, StringInfo out)
 	}
 }
 
-static LogicalRepRelation *
-read_relation(StringInfoData message)
-{
-	pq_getmsgbyte(&message);
-	return logicalrep_read_rel(&message);
-}
-
 static bool
-differs(const Source *source, const LogicalRepRelation *relation)
+has_description(const Source *source, const char *description, int length)
 {
-	StringInfoData description;
-
-	initStringInfo(&description);
-	describe(relation, &description);
-	return description.len != source->description.len ||
-		memcmp(description.data, source->description.data, description.len) != 0;
+	return source->description.len == length && memcmp(source->description.data, description, length) == 0;
 }
 
-Source *
-source_find(LogicalRepRelId id)
-{
-	return sources == NULL ? NULL : hash_search(sources, &id, HASH_FIND, NULL);
-}
-
-/* Also with no pool, since the publisher does not describe a relation twice. */
+/*
+ * Notes a description that core has just stored.  This runs whatever the
+ * settings, because the publisher does not describe a relation twice.
+ */
 void
-source_remember(LogicalRepRelation *relation)
+source_remember(LogicalRepRelMapEntry *entry)
 {
 	Source	   *source;
 	bool		found;
 
 	if (sources == NULL)
-	{
-		HASHCTL		control = {.keysize = sizeof(LogicalRepRelId),.entrysize = sizeof(Source)};
-
-		sources = hash_create("pg_headway sources", 16, &control, HASH_ELEM | HASH_BLOBS);
-	}
-
-	source = hash_search(sources, &relation->remoteid, HASH_ENTER, &found);
+		create_sources();
+	source = hash_search(sources, &entry->remoterel.remoteid, HASH_ENTER, &found);
 	if (!found)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
 		memset(source, 0, sizeof(Source));
-		source->id = relation->remoteid;
+		source->id = entry->remoterel.remoteid;
 		initStringInfoExt(&source->description, 128);
 		MemoryContextSwitchTo(caller);
 	}
-	if (differs(source, relation))
-	{
-		resetStringInfo(&source->description);
-		describe(relation, &source->description);
-		source->tree = NULL;
-	}
-	source->installed = true;
+	Assert(source->open == NULL);
+	source->entry = entry;
+	source->traits_version = source->survey_version = source->readiness_version = 0;
+	resetStringInfo(&source->description);
+	describe(&entry->remoterel, &source->description);
 }
 
-/* Whether a RELATION message would alter what earlier changes mean. */
+/* Returns whether a RELATION message would alter what earlier changes mean. */
 bool
-source_would_change(StringInfo message)
+source_would_change(StringInfoData message)
 {
-	LogicalRepRelation *relation = read_relation(*message);
-	Source	   *source = source_find(relation->remoteid);
+	LogicalRepRelation *relation;
+	const Source *source;
+	StringInfoData description;
 
-	return source != NULL && differs(source, relation);
+	pq_getmsgbyte(&message);
+	relation = logicalrep_read_rel(&message);
+	source = source_find(relation->remoteid);
+	if (source == NULL)
+		return false;
+	initStringInfo(&description);
+	describe(relation, &description);
+	return !has_description(source, description.data, description.len);
 }
 
-/* An abort leaves core's entries open. */
+/* Returns the source whose id is at the cursor, or NULL if it was never described. */
+Source *
+source_at_cursor(const StringInfoData *message)
+{
+	StringInfoData rest = *message;
+
+	return source_find(pq_getmsgint(&rest, sizeof(LogicalRepRelId)));
+}
+
+/* The same, for a message whose cursor is still at its type. */
+Source *
+source_of_change(StringInfoData message)
+{
+	message.cursor++;
+	return source_at_cursor(&message);
+}
+
+/* Returns the publisher's number for the column, or -1 if it does not send it. */
+int
+source_column(const Source *source, const char *name)
+{
+	const LogicalRepRelation *relation = &source->entry->remoterel;
+
+	for (int i = 0; i < relation->natts; i++)
+		if (strcmp(relation->attnames[i], name) == 0)
+			return i;
+	return -1;
+}
+
+/* Returns whether any of the table's triggers fires in an apply worker. */
+bool
+table_fires_triggers(Relation table)
+{
+	const TriggerDesc *triggers = table->trigdesc;
+
+	for (int i = 0; triggers != NULL && i < triggers->numtriggers; i++)
+		if (triggers->triggers[i].tgenabled == TRIGGER_FIRES_ALWAYS ||
+			triggers->triggers[i].tgenabled == TRIGGER_FIRES_ON_REPLICA)
+			return true;
+	return false;
+}
+
+static bool
+fills_in_mutable_default(const Source *source, Relation table)
+{
+	for (int i = 0; i < RelationGetNumberOfAttributes(table); i++)
+	{
+		Form_pg_attribute column = TupleDescAttr(RelationGetDescr(table), i);
+
+		if (!column->attisdropped && !column->attgenerated &&
+			source_column(source, NameStr(column->attname)) < 0 &&
+			contain_mutable_functions(build_column_default(table, i + 1)))
+			return true;
+	}
+	return false;
+}
+
+/* Brings the source's traits up to date from its local table, which is locked. */
 void
-sources_forget_installed(void)
+source_inspect(Source *source, Relation table)
+{
+	if (source->traits_version == catalog_version)
+		return;
+	sources_first_seen += source->traits_version == 0;
+	source->traits_version = catalog_version;
+
+	/* A partitioned table's triggers fire only as the copies in its partitions. */
+	source->fires_triggers = table->rd_rel->relkind == RELKIND_RELATION && table_fires_triggers(table);
+	source->has_mutable_default = fills_in_mutable_default(source, table);
+	source->has_trigger_in_partition = false;
+}
+
+/* Returns whether the table is in the subscription, and its first copy is done. */
+bool
+source_is_copied(Oid table)
+{
+	XLogRecPtr	state_lsn;
+
+	return GetSubscriptionRelState(MySubscription->oid, table, &state_lsn) == SUBREL_STATE_READY;
+}
+
+/* Marks every table as closed.  Core does not, since its workers exit on an error. */
+void
+sources_after_abort(void)
 {
 	HASH_SEQ_STATUS scan;
 	Source	   *source;
@@ -124,203 +221,52 @@ sources_forget_installed(void)
 		return;
 	hash_seq_init(&scan, sources);
 	while ((source = hash_seq_search(&scan)) != NULL)
-		source->installed = false;
-}
-
-/* Leaves the cursor at the description. */
-SourceRecord
-source_record_read(StringInfo message)
-{
-	SourceRecord record;
-
-	pq_getmsgbyte(message);
-	pq_copymsgbytes(message, &record, sizeof(record));
-	return record;
-}
-
-Source *
-source_of_change(StringInfo message)
-{
-	StringInfoData change = *message;
-
-	pq_getmsgbyte(&change);
-	return source_find(pq_getmsgint(&change, sizeof(LogicalRepRelId)));
-}
-
-bool
-source_is_classified(const Source *source)
-{
-	return source->tree != NULL && source->tree->valid && source->tree->generation == source->tree_generation;
-}
-
-static int
-remote_column(const LogicalRepRelation *relation, const NameData *name)
-{
-	for (int i = 0; i < relation->natts; i++)
-		if (strcmp(relation->attnames[i], NameStr(*name)) == 0)
-			return i;
-	return -1;
-}
-
-static bool
-fills_in_mutable_default(Oid local, const LogicalRepRelation *relation)
-{
-	Relation	table = table_open(local, NoLock);
-	bool		mutable = false;
-
-	for (int i = 0; i < RelationGetNumberOfAttributes(table) && !mutable; i++)
 	{
-		Form_pg_attribute attribute = TupleDescAttr(RelationGetDescr(table), i);
-
-		if (!attribute->attisdropped && !attribute->attgenerated && remote_column(relation, &attribute->attname) < 0)
-			mutable = contain_mutable_functions(build_column_default(table, i + 1));
+		source->entry->localrel = NULL;
+		source->open = NULL;
 	}
-	table_close(table, NoLock);
-	return mutable;
 }
 
-static uint64
-fingerprint(const Source *source, Oid local)
-{
-	uint64		seed = (uint64) local << 2 | source->barrier << 1 | source->has_key;
-
-	return hash_bytes_extended((const unsigned char *) &source->tree->traits, sizeof(TreeTraits), seed);
-}
-
-/* In a transaction.  False if the local table is missing or being changed. */
-bool
-source_classify(Source *source)
-{
-	LogicalRepRelation *relation = read_relation(source->description);
-	Oid			local = RangeVarGetRelid(makeRangeVar(relation->nspname, relation->relname, -1), NoLock, true);
-	char		kind = get_rel_relkind(local);
-	TableTree  *tree;
-	XLogRecPtr	state_lsn;
-
-	source->tree = NULL;
-	if ((kind != RELKIND_RELATION && kind != RELKIND_PARTITIONED_TABLE) ||
-		!ConditionalLockRelationOid(local, AccessShareLock) ||
-		RangeVarGetRelid(makeRangeVar(relation->nspname, relation->relname, -1), NoLock, true) != local ||
-		(tree = table_tree_of(local)) == NULL)
-		return false;
-
-	source->tree_generation = tree->generation;
-	source->barrier = tree->traits.fires_triggers || fills_in_mutable_default(local, relation) ||
-		GetSubscriptionRelState(MySubscription->oid, local, &state_lsn) != SUBREL_STATE_READY;
-	source->tree = tree;
-	source->has_key = tree->traits.has_key;
-	for (int i = 0; i < tree->traits.key_count; i++)
-	{
-		source->key[i] = remote_column(relation, &tree->traits.key[i].name);
-		source->has_key &= source->key[i] >= 0;
-	}
-	source->fingerprint = fingerprint(source, local);
-	return true;
-}
-
-/* Receive functions have no soft errors.  These hold nothing to clean up. */
-static bool
-receive_softly(KeyFunctions *functions, StringInfo bytes, int32 typmod, Datum *value)
-{
-	MemoryContext caller = CurrentMemoryContext;
-	volatile bool received = true;
-
-	PG_TRY();
-	{
-		bytes->cursor = 0;
-		*value = ReceiveFunctionCall(&functions->receive, bytes, functions->io_parameter, typmod);
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(caller);
-		if (geterrcode() == ERRCODE_QUERY_CANCELED)
-			PG_RE_THROW();
-		FlushErrorState();
-		received = false;
-	}
-	PG_END_TRY();
-	return received;
-}
-
-/* Hashes the value as the local column would hold it, so that 1.0 is 1.00. */
-static bool
-hash_column(TableTree *tree, int index, char status, StringInfo bytes, uint64 *hash)
-{
-	const KeyColumn *column = &tree->traits.key[index];
-	KeyFunctions *functions = &tree->functions[index];
-	ErrorSaveContext errors = {T_ErrorSaveContext};
-	Datum		value = 0;
-	bool		read;
-
-	if (status == LOGICALREP_COLUMN_NULL)
-	{
-		*hash = hash_combine64(*hash, NULL_KEY_HASH);
-		return true;
-	}
-	if (status == LOGICALREP_COLUMN_TEXT)
-		read = InputFunctionCallSafe(&functions->input, bytes->data, functions->io_parameter, column->typmod, (Node *) &errors, &value);
-	else
-		read = status == LOGICALREP_COLUMN_BINARY && receive_softly(functions, bytes, column->typmod, &value);
-
-	/*
-	 * All deterministic collations agree on equality, and this one needs no
-	 * catalog.
-	 */
-	if (read)
-		*hash ^= DatumGetUInt64(FunctionCall2Coll(&functions->hash, DEFAULT_COLLATION_OID, value, UInt64GetDatum(*hash)));
-	return read;
-}
-
-/* An unchanged TOAST value comes from the old tuple, if there is one. */
-static Access
-row_access(Source *source, LogicalRepTupleData *tuple, LogicalRepTupleData *old)
-{
-	TableTree  *tree = source->tree;
-	Access		access = {ACCESS_ROW, &tree->accesses, murmurhash64(tree->root)};
-
-	for (int i = 0; i < tree->traits.key_count && access.kind == ACCESS_ROW; i++)
-	{
-		int			column = source->key[i];
-		LogicalRepTupleData *holder = tuple;
-
-		if (old != NULL && column < tuple->ncols && tuple->colstatus[column] == LOGICALREP_COLUMN_UNCHANGED)
-			holder = old;
-		if (column >= holder->ncols ||
-			!hash_column(tree, i, holder->colstatus[column], &holder->colvalues[column], &access.row))
-			access.kind = ACCESS_EXCLUSIVE;
-	}
-	return access;
-}
-
-/* For an INSERT, UPDATE or DELETE.  Returns how many accesses it makes. */
+/* Returns how many bytes source_record_append() adds. */
 int
-source_accesses(Source *source, StringInfo message, Access accesses[2])
+source_record_length(const Source *source)
 {
-	TableTree  *tree = source->tree;
-	StringInfoData change = *message;
-	LogicalRepMsgType type = pq_getmsgbyte(&change);
-	LogicalRepTupleData old;
-	LogicalRepTupleData new;
-	bool		has_old = false;
+	return (int) (sizeof(uint32) + 1 + sizeof(RowKey)) + source->description.len;
+}
 
-	if (!source->has_key || tree->contended)
+/* Adds what a worker must know about the source, so that any worker can take the batch. */
+void
+source_record_append(StringInfo run, const Source *source)
+{
+	uint32		length = source_record_length(source) - sizeof(length);
+
+	appendBinaryStringInfoNT(run, &length, sizeof(length));
+	appendStringInfoCharMacro(run, RECORD_SOURCE);
+	appendBinaryStringInfoNT(run, &source->key, sizeof(RowKey));
+	appendBinaryStringInfoNT(run, source->description.data, source->description.len);
+}
+
+/* Returns the source that such a record describes, or NULL if it is new here. */
+Source *
+source_of_record(StringInfoData record)
+{
+	record.cursor = 1 + sizeof(RowKey);
+	return source_of_change(record);
+}
+
+/* In a worker, takes in the source records at the start of a batch. */
+void
+source_records_install(StringInfoData records)
+{
+	StringInfoData record;
+
+	while (record_next(&records, &record) && record.data[0] == RECORD_SOURCE)
 	{
-		bool		commutes = type == LOGICAL_REP_MSG_INSERT && !tree->traits.has_key && !tree->contended;
+		const Source *known = source_of_record(record);
 
-		accesses[0].kind = commutes ? ACCESS_SHARED : ACCESS_EXCLUSIVE;
-		accesses[0].table = &tree->accesses;
-		return 1;
+		record.cursor = 1 + sizeof(RowKey);
+		if (known == NULL || !has_description(known, record.data + record.cursor, record.len - record.cursor))
+			record_dispatch(record);
+		memcpy(&source_of_record(record)->key, record.data + 1, sizeof(RowKey));
 	}
-
-	if (type == LOGICAL_REP_MSG_INSERT)
-		logicalrep_read_insert(&change, &new);
-	else if (type == LOGICAL_REP_MSG_UPDATE)
-		logicalrep_read_update(&change, &has_old, &old, &new);
-	else
-		logicalrep_read_delete(&change, &new);
-
-	accesses[0] = row_access(source, &new, has_old ? &old : NULL);
-	if (has_old)
-		accesses[1] = row_access(source, &old, NULL);
-	return 1 + has_old;
 }

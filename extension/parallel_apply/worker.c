@@ -1,18 +1,21 @@
 /*
  * worker.c
- *		A pool worker: applies a batch as one transaction, and commits in turn.
- *
- * It reports no error and sits out no long lock wait.  It rolls back instead,
- * and leaves the batch to the leader, which then behaves exactly as stock.
+ *		A pool worker: claims a batch, merges its transactions, and commits in
+ *		turn.  Or it only reads the pages of the batch's changes.
  */
 #include "postgres.h"
 
-#include "headway.h"
-
 #include "access/xact.h"
-#include "parallel_apply.h"
+#include "access/xlog.h"
+#include "gap_table.h"
+#include "merge.h"
+#include "miscadmin.h"
 #include "pgstat.h"
+#include "pool.h"
 #include "postmaster/bgworker.h"
+#include "postmaster/interrupt.h"
+#include "progress.h"
+#include "read_ahead.h"
 #include "replication/origin.h"
 #include "storage/dsm.h"
 #include "storage/ipc.h"
@@ -21,27 +24,23 @@
 #include "utils/guc.h"
 #include "utils/inval.h"
 #include "utils/memutils.h"
-#include "utils/timestamp.h"
 
-#define IDLE_MS				1000
-#define MAX_LOCK_WAIT_MS	50
+#define IDLE_MS	1000
 
-typedef enum Outcome
+static struct
 {
-	OUTCOME_READY,
-	OUTCOME_FAILED,
-	OUTCOME_STAND_BACK,
-} Outcome;
+	PoolWorker *self;
+	LogicalRepWorker identity;	/* stands in for a slot of the launcher's */
+	Batch	   *batch;			/* that it is running */
+	int64		time_waited;	/* for its turn, in that batch */
+	bool		stands_back;	/* the batch may not go on for now */
+}			worker;
 
-bool		am_pool_worker = false;
-
-static PoolWorker *self;
-static LogicalRepWorker identity;
 static volatile sig_atomic_t asked_to_close = false;
 
 PGDLLEXPORT void apply_worker_main(Datum segment_handle);
 
-/* With the lock held. */
+/* With the lock held, tells everyone that the pool is ending. */
 static void
 begin_closing(void)
 {
@@ -56,7 +55,7 @@ close_pool_at_exit(int code, Datum argument)
 	pqsignal(SIGTERM, die);
 
 	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
-	self->idle = false;
+	worker.self->idle = false;
 	begin_closing();
 	LWLockRelease(&pool->lock);
 }
@@ -71,13 +70,19 @@ on_sigterm(SIGNAL_ARGS)
 	SetLatch(MyLatch);
 }
 
-/* With the lock held. */
-static bool
-may_go_on(const Batch *batch)
+/* With the lock held, passes on a request to stop. */
+static void
+heed_sigterm(void)
 {
 	if (asked_to_close && !pool->closing)
 		begin_closing();
-	return batch != NULL && batch->number <= pool->schedule.last_allowed && !pool->abandoned &&
+}
+
+/* With the lock held, returns whether the batch may start or commit. */
+static bool
+may_go_on(const Batch *batch)
+{
+	return batch->number <= pool->schedule.last_allowed && !pool->abandoned &&
 		(!pool->closing || batch->number < schedule_last_ahead(&pool->schedule));
 }
 
@@ -91,21 +96,23 @@ sleep_on_latch(uint32 wait_event)
 	return events;
 }
 
-/* Called with the lock held, and releases it.  NULL when the pool has ended. */
+/* Waits for a batch.  Called with the lock held, and releases it.  NULL when the pool has ended. */
 static Batch *
 claim_batch(void)
 {
 	for (;;)
 	{
 		Batch	   *batch = schedule_find_ready(&pool->schedule);
-		bool		claimed = may_go_on(batch);
 		bool		ended = pool->abandoned;
+		bool		claimed;
 
-		self->idle = !claimed;
+		heed_sigterm();
+		claimed = batch != NULL && may_go_on(batch);
+		worker.self->idle = !claimed;
 		if (claimed)
 		{
 			schedule_set_state(&pool->schedule, batch, BATCH_RUNNING);
-			batch->worker = self - pool->workers;
+			batch->worker = (int) (worker.self - pool->workers);
 			pool_wake_for_work();
 		}
 		LWLockRelease(&pool->lock);
@@ -123,179 +130,169 @@ claim_batch(void)
 	}
 }
 
-static void
-install_source(StringInfo message)
-{
-	const Source *source = source_find(source_record_read(message).id);
-	int			length = message->len - message->cursor;
-
-	if (source == NULL || !source->installed || source->description.len != length ||
-		memcmp(source->description.data, message->data + message->cursor, length) != 0)
-		apply_dispatch(message);
-}
-
 /*
- * Well before any deadlock check, which might choose a user's query.  Whoever
- * has waited for an old batch may be about to run one, so that hardly waits.
+ * Waits until the batch is the oldest, or marks it as going ahead if it may.
+ * Raises an error if an older batch has failed or the pool is closing.
  */
 static void
-limit_lock_waits(void)
+await_turn(bool may_go_ahead)
 {
-	bool		old = TimestampDifferenceExceeds(GetCurrentTransactionStartTimestamp(), GetCurrentTimestamp(), DeadlockTimeout / 2);
+	Batch	   *batch = worker.batch;
+	int64		start = apply_clock();
 
-	LockTimeout = old ? 1 : Max(Min(DeadlockTimeout / 10, MAX_LOCK_WAIT_MS), 1);
-}
-
-static void
-apply_changes(StringInfoData run)
-{
-	StringInfoData message;
-
-	while (record_next(&run, &message))
-	{
-		char		type = message.data[0];
-
-		CHECK_FOR_INTERRUPTS();
-		MemoryContextSwitchTo(ApplyMessageContext);
-		if (type == RECORD_SOURCE)
-			install_source(&message);
-		else if (type != LOGICAL_REP_MSG_BEGIN && type != LOGICAL_REP_MSG_COMMIT && type != LOGICAL_REP_MSG_ORIGIN)
-		{
-			limit_lock_waits();
-			apply_dispatch(&message);
-		}
-		MemoryContextReset(ApplyMessageContext);
-	}
-}
-
-/* Now that the tables are locked: are they still as the leader saw them? */
-static bool
-classification_holds(StringInfoData run)
-{
-	StringInfoData message;
-
-	MemoryContextSwitchTo(CurTransactionContext);
-	while (record_next(&run, &message) && message.data[0] == RECORD_SOURCE)
-	{
-		SourceRecord record = source_record_read(&message);
-		Source	   *source = source_find(record.id);
-
-		if ((!source_is_classified(source) && !source_classify(source)) || source->fingerprint != record.fingerprint)
-			return false;
-	}
-	return true;
-}
-
-/* Returns false if an older batch has failed, or the pool is closing. */
-static bool
-await_turn(Batch *batch)
-{
 	for (;;)
 	{
 		const Batch *oldest;
-		bool		allowed;
 		bool		has_turn;
 		pid_t		awaited;
 
 		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
+		heed_sigterm();
 		oldest = schedule_batch(&pool->schedule, pool->schedule.oldest);
 		awaited = oldest->state == BATCH_RUNNING ? pool->workers[oldest->worker].pid : 0;
-		allowed = may_go_on(batch);
-		batch->ahead = allowed && batch != oldest && !batch->in_order;
+		worker.stands_back = !may_go_on(batch);
+		batch->ahead = !worker.stands_back && batch != oldest && may_go_ahead;
 		has_turn = batch == oldest || batch->ahead;
 		LWLockRelease(&pool->lock);
 
-		if (!allowed || has_turn)
-			return allowed;
+		if (worker.stands_back || has_turn)
+			break;
 		apply_report_worker(WORKER_AWAITS_TURN, batch, awaited);
 		sleep_on_latch(apply_waits.turn);
 	}
+	worker.time_waited += apply_clock() - start;
+	if (worker.stands_back)
+		ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg_internal("an older batch must go first"));
+	apply_report_worker(WORKER_APPLYING, batch, 0);
 }
 
-static Outcome
-prepare_batch(Batch *batch)
-{
-	StringInfoData run;
-
-	initReadOnlyStringInfo(&run, pool_buffer() + batch->offset, batch->length);
-	SetCurrentStatementStartTimestamp();
-	StartTransactionCommand();
-	limit_lock_waits();
-	if (subscription_version(pool->subscription) != pool->subscription_version)
-		return OUTCOME_FAILED;
-
-	apply_changes(run);
-	if (!classification_holds(run))
-		return OUTCOME_FAILED;
-	if (!await_turn(batch))
-		return OUTCOME_STAND_BACK;
-	if (batch->ahead)
-		gaps_record(batch);
-	return OUTCOME_READY;
-}
-
-static Outcome
-try_to_prepare(Batch *batch)
-{
-	volatile Outcome outcome = OUTCOME_FAILED;
-
-	PG_TRY();
-	{
-		outcome = prepare_batch(batch);
-	}
-	PG_CATCH();
-	{
-		ErrorData  *error;
-
-		MemoryContextSwitchTo(ApplyMessageContext);
-		error = CopyErrorData();
-		FlushErrorState();
-		elog(DEBUG1, "leaving a batch to the leader: %s", error->message);
-		sources_forget_installed();
-	}
-	PG_END_TRY();
-	return outcome;
-}
-
-/* An error in here ends the worker, since the commit may have happened. */
 static void
-commit_batch(Batch *batch)
+await_oldest(void)
+{
+	await_turn(false);
+}
+
+/*
+ * Waits until the merge may commit.  A merge that ends within its batch
+ * commits only as the oldest, so that a batch is never partly ahead.
+ */
+static void
+await_commit(const Merge *merge)
+{
+	StringInfoData records = merge->records;
+
+	await_turn(OidIsValid(pool->gap_table) && !merge->needs_order && records.cursor == records.len && !commit_waits_for_standbys());
+	records.cursor = (int) worker.batch->unapplied;
+	if (worker.batch->ahead)
+		gap_table_record(pool->gap_table, pool->publisher, records);
+}
+
+static const MergeCallbacks merge_callbacks = {await_oldest, await_commit};
+
+/* Commits a merge.  An error in here ends the worker, since the commit may have happened. */
+static void
+commit_merge(Batch *batch, const Merge *merge)
 {
 	apply_report_worker(WORKER_COMMITTING, batch, 0);
+	batch->flush_owed |= commit_defer_flush();
 
-	/* The origin is a maximum, so it must not pass a gap. */
-	replorigin_session_origin_lsn = batch->ahead ? InvalidXLogRecPtr : batch->remote_end;
-	replorigin_session_origin_timestamp = batch->commit_time;
+	/* The origin only ever grows, so it must not pass a gap. */
+	replorigin_session_origin_lsn = batch->ahead ? InvalidXLogRecPtr : merge->last.commit.end_lsn;
+	replorigin_session_origin_timestamp = merge->last.commit.committime;
 	CommitTransactionCommand();
 
 	/* An abort would advance the origin too. */
 	replorigin_session_origin_lsn = InvalidXLogRecPtr;
-	batch->local_end = XactLastCommitEnd;
+	in_remote_transaction = false;
 
-	apply_count(PARALLEL_TRANSACTIONS, batch->transactions);
+	/* If a shutdown ended a wait for standbys, nobody may hear of this commit. */
+	CHECK_FOR_INTERRUPTS();
+	batch->local_end = XactLastCommitEnd;
+	batch->unapplied = merge->records.cursor;
+	apply_count(PARALLEL_TRANSACTIONS, merge->transactions);
+}
+
+/* Applies the batch's transactions, in as few merges as the bounds allow.  Returns its next state. */
+static BatchState
+apply_batch(Batch *batch)
+{
+	while (batch->unapplied < batch->length)
+	{
+		Merge		merge = {.records = batch_records(batch),.worker = &merge_callbacks};
+
+		merge.records.cursor = (int) batch->unapplied;
+		SetCurrentStatementStartTimestamp();
+		StartTransactionCommand();
+		if (subscription_version(pool->subscription) != pool->subscription_version)
+		{
+			AbortOutOfAnyTransaction();
+			return BATCH_FAILED;
+		}
+		if (!merge_apply(&merge))
+		{
+			apply_count(RETRIES, 1);
+			batch->conflicts_logged = merge.conflicts_logged;
+			batch->failed_in = merge.source != NULL ? merge.source->id : InvalidOid;
+			batch->met_barrier = merge.met_barrier;
+			return worker.stands_back ? BATCH_QUEUED : BATCH_FAILED;
+		}
+		commit_merge(batch, &merge);
+	}
+
 	apply_count(APPLY_BATCHES, 1);
 	if (batch->ahead)
 		apply_count(BATCHES_OUT_OF_ORDER, 1);
+	return BATCH_COMMITTED;
 }
 
-/* With the lock held. */
+/* Does what the batch asks for.  Returns its next state. */
+static BatchState
+run_batch(Batch *batch)
+{
+	StringInfoData records = batch_records(batch);
+	int64		start = apply_clock();
+	BatchState	outcome = BATCH_COMMITTED;
+	int64		time_at_work;
+
+	worker.batch = batch;
+	worker.time_waited = 0;
+	worker.stands_back = false;
+	apply_report_worker(batch->read_only ? WORKER_READING_AHEAD : WORKER_APPLYING, batch, 0);
+	pgstat_report_activity(STATE_RUNNING, NULL);
+	source_records_install(records);
+
+	if (batch->read_only)
+	{
+		records.cursor = (int) batch->unapplied;
+		batch->worker_time = read_ahead(records);
+		apply_count(READ_AHEAD_CHANGES, batch->changes);
+	}
+	else
+		outcome = apply_batch(batch);
+
+	time_at_work = apply_clock() - start - worker.time_waited;
+	if (!batch->read_only && outcome == BATCH_COMMITTED)
+		batch->worker_time = Max(time_at_work, 1);
+	apply_count(WORKER_MICROSECONDS, time_at_work);
+	pgstat_report_stat(false);
+	return outcome;
+}
+
+/* With the lock held, ends the batch's run and wakes those who wait for that. */
 static void
-announce_outcome(Batch *batch, Outcome outcome)
+announce_outcome(Batch *batch, BatchState outcome)
 {
 	Schedule   *schedule = &pool->schedule;
 	const Batch *oldest;
 
-	schedule_set_state(schedule, batch,
-					   outcome == OUTCOME_READY ? BATCH_COMMITTED : outcome == OUTCOME_FAILED ? BATCH_FAILED : BATCH_QUEUED);
+	batch->ahead |= batch->read_only;
+	schedule_set_state(schedule, batch, outcome);
 	oldest = schedule_batch(schedule, schedule->oldest);
-	if (outcome != OUTCOME_READY || pool->closing)
+	if (outcome != BATCH_COMMITTED || pool->closing)
 		pool_wake_all();
-	else if (schedule->oldest < schedule->next && oldest->state == BATCH_RUNNING)
+	else if (schedule->oldest < schedule->next && oldest->state == BATCH_RUNNING && !oldest->read_only)
 		pool_wake(pool->workers[oldest->worker].process);
-
-	/* With much still queued, the leader can retire many batches at once. */
-	if (schedule->queued <= SCHEDULE_CAPACITY / 2 || schedule->last_allowed != PG_UINT64_MAX)
-		pool_wake(pool->leader);
+	pool_wake(pool->leader);
 }
 
 static void
@@ -303,29 +300,22 @@ work(void)
 {
 	Batch	   *batch;
 
+	apply_report_worker(WORKER_IDLE, NULL, 0);
 	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
-	self->process = MyProcNumber;
-	self->pid = MyProcPid;
+	worker.self->process = MyProcNumber;
+	worker.self->pid = MyProcPid;
 	pool_wake(pool->leader);
 
 	while ((batch = claim_batch()) != NULL)
 	{
-		Outcome		outcome;
+		BatchState	outcome;
 
-		apply_report_worker(WORKER_APPLYING, batch, 0);
-		pgstat_report_activity(STATE_RUNNING, NULL);
-		outcome = try_to_prepare(batch);
-		if (outcome == OUTCOME_READY)
-			commit_batch(batch);
-		else
+		if (ConfigReloadPending)
 		{
-			HOLD_INTERRUPTS();
-			AbortOutOfAnyTransaction();
-			RESUME_INTERRUPTS();
-			apply_count(RETRIES, 1);
+			ConfigReloadPending = false;
+			ProcessConfigFile(PGC_SIGHUP);
 		}
-		pgstat_report_stat(false);
-
+		outcome = run_batch(batch);
 		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
 		announce_outcome(batch, outcome);
 	}
@@ -339,41 +329,38 @@ hide_announcement(ErrorData *message)
 		message->output_to_server = false;
 }
 
-static void
-override_setting(const char *name, const char *value)
-{
-	SetConfigOption(name, value, PGC_BACKEND, PGC_S_OVERRIDE);
-}
-
+/* Connects as core's workers do, so that the owner's and the database's settings hold. */
 static void
 join_subscription(void)
 {
+	static ErrorContextCallback error_context = {.callback = apply_error_callback};
 	emit_log_hook_type log_hook = emit_log_hook;
+	LogicalRepWorker *identity = &worker.identity;
+	char		origin_name[NAMEDATALEN];
 
 	/* As this type, core leaves table synchronization and feedback alone. */
-	identity.type = WORKERTYPE_PARALLEL_APPLY;
-	identity.in_use = true;
-	identity.proc = MyProc;
-	identity.dbid = pool->database;
-	identity.userid = pool->user;
-	identity.subid = pool->subscription;
-	identity.leader_pid = pool->leader_pid;
-	MyLogicalRepWorker = &identity;
+	identity->type = WORKERTYPE_PARALLEL_APPLY;
+	identity->in_use = true;
+	identity->proc = MyProc;
+	identity->dbid = pool->database;
+	identity->userid = pool->user;
+	identity->subid = pool->subscription;
+	identity->leader_pid = pool->leader_pid;
+	MyLogicalRepWorker = identity;
 
 	emit_log_hook = hide_announcement;
 	InitializeLogRepWorker();
 	emit_log_hook = log_hook;
 	ApplyMessageContext = AllocSetContextCreate(ApplyContext, "ApplyMessageContext", ALLOCSET_DEFAULT_SIZES);
 
-	StartTransactionCommand();
-	RestoreGUCState(pool_settings());
+	/* A wait for its turn is no part of a transaction on stock. */
+	SetConfigOption("transaction_timeout", "0", PGC_BACKEND, PGC_S_OVERRIDE);
+
 	replorigin_session_setup(pool->origin, pool->leader_pid);
 	replorigin_session_origin = pool->origin;
-	CommitTransactionCommand();
-
-	override_setting("transaction_timeout", "0");
-	if (!pool->commits_wait)
-		override_setting("synchronous_commit", "off");
+	ReplicationOriginNameForLogicalRep(pool->subscription, InvalidOid, origin_name, sizeof(origin_name));
+	set_apply_error_context_origin(origin_name);
+	error_context_stack = &error_context;
 }
 
 void
@@ -382,13 +369,13 @@ apply_worker_main(Datum segment_handle)
 	dsm_segment *segment;
 
 	pqsignal(SIGTERM, die);
+	pqsignal(SIGHUP, SignalHandlerForConfigReload);
 	BackgroundWorkerUnblockSignals();
 	segment = dsm_attach(DatumGetUInt32(segment_handle));
 	if (segment == NULL)
 		return;
 	pool = dsm_segment_address(segment);
-	self = &pool->workers[(int) MyBgworkerEntry->bgw_extra[0]];
-	am_pool_worker = true;
+	worker.self = &pool->workers[(int) MyBgworkerEntry->bgw_extra[0]];
 
 	join_subscription();
 	before_shmem_exit(close_pool_at_exit, 0);

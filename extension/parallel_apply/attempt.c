@@ -1,0 +1,69 @@
+/*
+ * attempt.c
+ *		Runs work whose errors are not for the user to see.
+ *
+ * Such work is only ever a shortcut.  When it fails, the leader applies the
+ * same changes as stock does, which raises any error that is real.
+ */
+#include "postgres.h"
+
+#include "access/xact.h"
+#include "attempt.h"
+#include "miscadmin.h"
+#include "replication/origin.h"
+#include "rows.h"
+#include "storage/proc.h"
+
+/* Aborts the local transaction, and resets what core leaves as the error found it. */
+static void
+recover(void)
+{
+	HOLD_INTERRUPTS();
+	set_apply_error_context_change(0, NULL, -1);
+
+	/* An abort advances the origin to this position, as a commit does. */
+	replorigin_session_origin_lsn = InvalidXLogRecPtr;
+	AbortOutOfAnyTransaction();
+	rows_after_abort();
+	sources_after_abort();
+	in_remote_transaction = false;
+	MemoryContextSwitchTo(ApplyMessageContext);
+	RESUME_INTERRUPTS();
+}
+
+/*
+ * Calls work() in the current local transaction.  On an error, aborts that
+ * transaction and returns false.  work() may change LockTimeout.
+ */
+bool
+attempt(void (*work) (void *argument), void *argument)
+{
+	bool		exit_on_error = ExitOnAnyError;
+	int			lock_timeout = LockTimeout;
+	ErrorData  *volatile error = NULL;
+
+	Assert(IsTransactionState());
+	ExitOnAnyError = false;
+	PG_TRY();
+	{
+		work(argument);
+	}
+	PG_CATCH();
+	{
+		MemoryContextSwitchTo(ApplyMessageContext);
+		error = CopyErrorData();
+		FlushErrorState();
+	}
+	PG_END_TRY();
+	ExitOnAnyError = exit_on_error;
+	LockTimeout = lock_timeout;
+	if (error == NULL)
+		return true;
+
+	/* pg_cancel_backend() stops the leader, as it stops stock's apply worker. */
+	if (error->sqlerrcode == ERRCODE_QUERY_CANCELED && am_leader_apply_worker())
+		ReThrowError(error);
+	recover();
+	elog(DEBUG1, "pg_headway rolled back an attempt to apply faster: %s", error->message);
+	return false;
+}

@@ -1,0 +1,243 @@
+/*
+ * gap_table.c
+ *		What is stored about transactions that committed ahead of older ones.
+ *
+ * The origin cannot say that they are applied, so each adds a row to
+ * headway.applied_ahead as it commits.  A marker file keeps the server from
+ * starting without pg_headway while such rows may matter.
+ */
+#include "postgres.h"
+
+#include <unistd.h>
+
+#include "access/heapam.h"
+#include "access/table.h"
+#include "catalog/dependency.h"
+#include "commands/extension.h"
+#include "common/state_file.h"
+#include "gap_table.h"
+#include "miscadmin.h"
+#include "utils/lsyscache.h"
+#include "utils/pg_lsn.h"
+#include "utils/snapmgr.h"
+#include "utils/syscache.h"
+#include "utils/timestamp.h"
+
+enum
+{
+	COLUMN_SUBSCRIPTION,
+	COLUMN_COMMIT_LSN,
+	COLUMN_END_LSN,
+
+	/* Until ALTER EXTENSION UPDATE has run, the table lacks these. */
+	COLUMN_COMMIT_TIME,
+	COLUMN_PUBLISHER,
+	GAP_COLUMNS,
+};
+
+typedef struct GapRow
+{
+	Datum		values[GAP_COLUMNS];
+	bool		nulls[GAP_COLUMNS];
+} GapRow;
+
+PG_FUNCTION_INFO_V1(headway_carry_over_applied_ahead);
+
+static const StateKind *
+marker_of(Oid subscription)
+{
+	static char name[NAMEDATALEN];
+	static const StateKind kind = {name, 0x48574147, 1, sizeof(Oid)};
+
+	snprintf(name, sizeof(name), "apply_gaps_%u" MODULE_REQUIRED_SUFFIX, subscription);
+	return &kind;
+}
+
+/* path has room for MAXPGPATH bytes; it is returned. */
+char *
+gap_marker_path(Oid subscription, char *path)
+{
+	return state_file_path(marker_of(subscription), path);
+}
+
+bool
+gap_marker_exists(Oid subscription)
+{
+	char		path[MAXPGPATH];
+
+	return access(gap_marker_path(subscription, path), F_OK) == 0;
+}
+
+/* Must succeed before the first commit out of order. */
+bool
+gap_marker_write(Oid subscription)
+{
+	return state_file_write(marker_of(subscription), &subscription, WARNING);
+}
+
+/* Only once the origin has durably passed every such commit. */
+void
+gap_marker_remove(Oid subscription, int elevel)
+{
+	state_file_remove(marker_of(subscription), elevel);
+}
+
+/* Returns a value that any ALTER SUBSCRIPTION changes, and that is invalid after a DROP. */
+TransactionId
+subscription_version(Oid subscription)
+{
+	HeapTuple	row = SearchSysCache1(SUBSCRIPTIONOID, ObjectIdGetDatum(subscription));
+	TransactionId version = InvalidTransactionId;
+
+	if (HeapTupleIsValid(row))
+	{
+		version = HeapTupleHeaderGetRawXmin(row->t_data);
+		ReleaseSysCache(row);
+	}
+	return version;
+}
+
+/* Returns the table's OID, which is invalid without CREATE EXTENSION. */
+Oid
+gap_table_find(void)
+{
+	Oid			extension = get_extension_oid("pg_headway", true);
+	Oid			table = OidIsValid(extension) ? get_relname_relid("applied_ahead", get_extension_schema(extension)) : InvalidOid;
+
+	return OidIsValid(table) && getExtensionOfObject(RelationRelationId, table) == extension ? table : InvalidOid;
+}
+
+/* The same, but also invalid while the table cannot name a transaction fully. */
+Oid
+gap_table_for_recording(void)
+{
+	Oid			table = gap_table_find();
+
+	return OidIsValid(table) && get_attnum(table, "publisher") == COLUMN_PUBLISHER + 1 ? table : InvalidOid;
+}
+
+static void
+insert_row(Relation table, const GapRow *row)
+{
+	HeapTuple	tuple = heap_form_tuple(RelationGetDescr(table), row->values, row->nulls);
+
+	simple_heap_insert(table, tuple);
+	heap_freetuple(tuple);
+}
+
+/* Returns the scan's next row, with NULL in the columns that the table lacks. */
+static HeapTuple
+next_row(TableScanDesc scan, GapRow *row)
+{
+	HeapTuple	tuple = heap_getnext(scan, ForwardScanDirection);
+	TupleDesc	descriptor = RelationGetDescr(scan->rs_rd);
+
+	for (int i = 0; tuple != NULL && i < GAP_COLUMNS; i++)
+	{
+		row->nulls[i] = true;
+		row->values[i] = i < descriptor->natts ? heap_getattr(tuple, i + 1, descriptor, &row->nulls[i]) : 0;
+	}
+	return tuple;
+}
+
+/* In a worker, records the transactions within the local one that applies them. */
+void
+gap_table_record(Oid table_oid, int64 publisher, StringInfoData transactions)
+{
+	Relation	table = table_open(table_oid, RowExclusiveLock);
+	Transaction transaction;
+
+	PushActiveSnapshot(GetTransactionSnapshot());
+	while (transaction_next(&transactions, &transaction))
+	{
+		GapRow		row = {0};
+
+		row.values[COLUMN_SUBSCRIPTION] = ObjectIdGetDatum(MySubscription->oid);
+		row.values[COLUMN_COMMIT_LSN] = LSNGetDatum(transaction.commit.commit_lsn);
+		row.values[COLUMN_END_LSN] = LSNGetDatum(transaction.commit.end_lsn);
+		row.values[COLUMN_COMMIT_TIME] = TimestampTzGetDatum(transaction.commit.committime);
+		row.values[COLUMN_PUBLISHER] = Int64GetDatum(publisher);
+		insert_row(table, &row);
+	}
+	PopActiveSnapshot();
+	table_close(table, NoLock);
+}
+
+/*
+ * Deletes a subscription's rows that end by the passed position, and returns
+ * the others as AppliedAhead.  Rows of another publisher mean nothing in this
+ * one's WAL, and stay for the day that the subscription returns to theirs.  A
+ * publisher of NULL stands for all.
+ */
+static List *
+sweep(Oid table_oid, Oid subscription, const int64 *publisher, XLogRecPtr passed)
+{
+	Relation	table = table_open(table_oid, RowExclusiveLock);
+	List	   *others = NIL;
+	TableScanDesc scan;
+	HeapTuple	tuple;
+	GapRow		row;
+
+	PushActiveSnapshot(GetLatestSnapshot());
+	scan = table_beginscan(table, GetActiveSnapshot(), 0, NULL);
+	while ((tuple = next_row(scan, &row)) != NULL)
+	{
+		AppliedAhead *other;
+
+		if (DatumGetObjectId(row.values[COLUMN_SUBSCRIPTION]) != subscription ||
+			(publisher != NULL && !row.nulls[COLUMN_PUBLISHER] && DatumGetInt64(row.values[COLUMN_PUBLISHER]) != *publisher))
+			continue;
+		if (DatumGetLSN(row.values[COLUMN_END_LSN]) <= passed)
+		{
+			simple_heap_delete(table, &tuple->t_self);
+			continue;
+		}
+		other = palloc_object(AppliedAhead);
+		other->commit_lsn = DatumGetLSN(row.values[COLUMN_COMMIT_LSN]);
+		other->end_lsn = DatumGetLSN(row.values[COLUMN_END_LSN]);
+		other->has_time = !row.nulls[COLUMN_COMMIT_TIME];
+		other->commit_time = DatumGetTimestampTz(row.values[COLUMN_COMMIT_TIME]);
+		others = lappend(others, other);
+	}
+	table_endscan(scan);
+	PopActiveSnapshot();
+	table_close(table, NoLock);
+	return others;
+}
+
+/* In the leader, deletes the rows that the origin has passed, and returns the others. */
+List *
+gap_table_sweep(Oid table, int64 publisher, XLogRecPtr passed)
+{
+	return sweep(table, MySubscription->oid, &publisher, passed);
+}
+
+/* Deletes all rows of a subscription that is being dropped. */
+void
+gap_table_forget(Oid subscription)
+{
+	Oid			table = gap_table_find();
+
+	if (OidIsValid(table))
+		sweep(table, subscription, NULL, PG_UINT64_MAX);
+}
+
+/* For the update from 0.1.0, copies the rows of its table: SQL cannot write to ours. */
+Datum
+headway_carry_over_applied_ahead(PG_FUNCTION_ARGS)
+{
+	Relation	old = table_open(PG_GETARG_OID(0), AccessExclusiveLock);
+	Relation	table = table_open(gap_table_find(), RowExclusiveLock);
+	TableScanDesc scan;
+	GapRow		row;
+
+	PushActiveSnapshot(GetLatestSnapshot());
+	scan = table_beginscan(old, GetActiveSnapshot(), 0, NULL);
+	while (next_row(scan, &row) != NULL)
+		insert_row(table, &row);
+	table_endscan(scan);
+	PopActiveSnapshot();
+	table_close(table, NoLock);
+	table_close(old, NoLock);
+	PG_RETURN_VOID();
+}
