@@ -21,7 +21,13 @@ $subscriber->both(
 	CREATE TABLE child (id int PRIMARY KEY, parent int REFERENCES keyed);
 	CREATE TABLE toast (id text COLLATE "POSIX" PRIMARY KEY, value int);
 	ALTER TABLE toast ALTER id SET STORAGE EXTERNAL;
-	CREATE TABLE opaque (id int[] PRIMARY KEY, value int);
+	CREATE TABLE opaque (id bit(1) PRIMARY KEY, value int);
+	CREATE TYPE colour AS ENUM ('red', 'green');
+	CREATE TYPE pair AS (a numeric, b colour);
+	CREATE TABLE enums (id colour PRIMARY KEY, value int);
+	CREATE TABLE pairs (id pair PRIMARY KEY, value int);
+	CREATE TABLE whole (id int UNIQUE, value int);
+	ALTER TABLE whole REPLICA IDENTITY FULL;
 	CREATE TABLE triggered (id int PRIMARY KEY)});
 $publisher->query(
 	q{CREATE TABLE words (id text PRIMARY KEY);
@@ -46,11 +52,13 @@ my $fill = qq{
 	INSERT INTO keyed VALUES (1, 0), (2, 0), (3, 0); INSERT INTO child VALUES (1, 2);
 	INSERT INTO uniq VALUES (1, 1); INSERT INTO expression VALUES (1, 'a');
 	INSERT INTO numbers VALUES (1.0, 0); INSERT INTO keyless VALUES (1, 0);
-	INSERT INTO toast VALUES ($toasted, 0), ('short', 0); INSERT INTO opaque VALUES ('{1}', 0), ('{2}', 0);
+	INSERT INTO toast VALUES ($toasted, 0), ('short', 0); INSERT INTO opaque VALUES ('0', 0), ('1', 0);
+	INSERT INTO enums VALUES ('red', 0), ('green', 0); INSERT INTO pairs VALUES ('(1.0,red)', 0), ('(1,green)', 0);
+	INSERT INTO whole VALUES (1, 0), (2, 0);
 	INSERT INTO words VALUES ('word'); INSERT INTO narrower VALUES (1, 1, 0);
 	INSERT INTO tree VALUES ('01'); INSERT INTO leaf VALUES (2);
 	INSERT INTO stamped VALUES (1); INSERT INTO triggered VALUES (1)};
-my @tables = qw(keyed child uniq expression numbers keyless toast opaque words narrower triggered);
+my @tables = qw(keyed child uniq expression numbers keyless toast opaque enums pairs whole words narrower triggered);
 
 # The state that the second transaction reaches while the first is at the gate.
 my $observation = q{
@@ -80,7 +88,13 @@ my @cases = (
 	[ 'an insert after a keyless update', 'waits', 'UPDATE keyless SET value = 1', 'INSERT INTO keyless VALUES (1, 0)' ],
 	[ 'the same toasted key', 'waits', "UPDATE toast SET value = 1 WHERE id > '' AND length(id) > 9", 'DELETE FROM toast WHERE length(id) > 9' ],
 	[ 'beside a toasted key', 'runs', "INSERT INTO toast VALUES ($toasted, 0); UPDATE toast SET value = 2 WHERE length(id) > 9", "DELETE FROM toast WHERE id = 'short'" ],
-	[ 'a key of a type that is not hashed', 'waits', "DELETE FROM opaque WHERE id = '{1}'", "DELETE FROM opaque WHERE id = '{2}'" ],
+	[ 'a key of a type that is not hashed', 'waits', "DELETE FROM opaque WHERE id = '0'", "DELETE FROM opaque WHERE id = '1'" ],
+	[ 'another label of an enum', 'runs', "DELETE FROM enums WHERE id = 'red'", "DELETE FROM enums WHERE id = 'green'" ],
+	[ 'another composite', 'runs', "UPDATE pairs SET value = 1 WHERE (id).b = 'red'", "DELETE FROM pairs WHERE (id).b = 'green'" ],
+	[ 'an equal composite', 'waits', 'DELETE FROM pairs', "INSERT INTO pairs VALUES ('(1.00,red)', 0)" ],
+	[ 'another row with a full identity', 'runs', 'UPDATE whole SET value = 1 WHERE id = 1', 'DELETE FROM whole WHERE id = 2' ],
+	[ 'the same row with a full identity', 'waits', 'UPDATE whole SET id = 3', 'DELETE FROM whole' ],
+	[ 'an update beside a default of now()', 'runs', 'SELECT', 'UPDATE stamped SET id = id' ],
 	[ 'a replica trigger', 'is a barrier', 'SELECT', 'INSERT INTO triggered VALUES (2)' ],
 	[ 'a default of now()', 'is a barrier', 'SELECT', 'INSERT INTO stamped VALUES (2)' ],
 	[ 'TRUNCATE', 'is a barrier', 'INSERT INTO keyless VALUES (5, 0)', 'TRUNCATE keyless' ]);
@@ -102,7 +116,6 @@ sub run_cases
 	return;
 }
 
-# A table's first change drains the pool, which would hide what follows.
 sub publish_fill
 {
 	$publisher->query($fill);

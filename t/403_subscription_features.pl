@@ -77,8 +77,9 @@ for my $workers (0, 2)
 	$publisher->query(small_transactions());
 	$subscriber->set('pg_headway.apply_workers' => $workers);
 	$subscriber->open_gate;
-	$subscriber->wait_until('SELECT count(*) FROM headway.apply_workers', $workers);
 	$subscriber->catch_up;
+	$subscriber->prime;
+	$subscriber->wait_until("SELECT count(*) <= $workers FROM headway.apply_workers");
 	is($subscriber->query('SELECT count(*) FROM t'), $publisher->query('SELECT count(*) FROM t'), "a reload to $workers workers during a backlog");
 	$subscriber->set('pg_headway.apply_workers' => 1);
 	$subscriber->prime;
@@ -105,16 +106,17 @@ $subscriber->query(
 	CREATE TABLE filtered (id int PRIMARY KEY, shown int, who name CHECK (who = current_user) DEFAULT 'table_owner');
 	ALTER TABLE filtered OWNER TO table_owner; SET ROLE subscription_owner;
 	CREATE SUBSCRIPTION second CONNECTION '" . $publisher->connstr . " dbname=second' PUBLICATION part WITH (disable_on_error)");
-$subscriber->wait_until("SELECT string_agg(subname || workers, ' ' ORDER BY subname) FROM headway.apply", 'second3 subscriber1');
+$subscriber->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
 $publisher->safe_psql('second', join '', map { "INSERT INTO filtered VALUES ($_, $_, 0);" } 1 .. 100);
 $subscriber->wait_until("SELECT parallel_transactions FROM headway.apply WHERE subname = 'second'", 50);
+like($subscriber->query("SELECT workers FROM headway.apply WHERE subname = 'second'"), qr/^[03]$/, "the owner's setting sizes the pool, until it is idle");
 is($subscriber->query('SELECT count(*), sum(shown) FROM filtered'), '50|2550', "workers apply as the table's owner");
 $subscriber->query(
 	"ALTER SUBSCRIPTION second SET (run_as_owner); ALTER TABLE filtered ALTER who SET DEFAULT 'subscription_owner'");
 $publisher->safe_psql('second', 'INSERT INTO filtered VALUES (102, 0, 0)');
 $subscriber->wait_until('SELECT who FROM filtered WHERE id = 102', 'subscription_owner');
 $subscriber->query('DROP SUBSCRIPTION second');
-is($subscriber->query('SELECT count(*) FROM headway.apply_workers'), 1, 'DROP SUBSCRIPTION ends its pool');
+cmp_ok($subscriber->query("SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'pg_headway apply worker'"), '<=', 1, 'DROP SUBSCRIPTION ends its pool');
 
 $subscriber->configure(track_commit_timestamp => 'on');
 $subscriber->restart;
@@ -135,7 +137,7 @@ $subscriber->configure(synchronous_standby_names => '', max_worker_processes => 
 $subscriber->restart;
 $publisher->query(small_transactions());
 $subscriber->catch_up;
-like($subscriber->status_detail, qr/^f\|Subscription "subscriber": No worker could start. Raise "max_worker_processes"/, 'with no spare slot, the status says why');
-is($subscriber->applied('serial_no_pool'), 100, 'and it applies serially');
+like($subscriber->status_detail, qr/^t\|Subscription "subscriber": .*no worker slot is spare. Raise "max_worker_processes"/, 'with no spare slot, the status says why');
+is($subscriber->applied('serial_no_pool'), 100, 'and it applies inline');
 
 done_testing();

@@ -2,6 +2,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use File::Copy;
 use Headway::Subscriber;
 use Headway::Wait;
 use Test::More;
@@ -33,6 +34,24 @@ sub make_gap
 	return $gap_end;
 }
 
+sub crash
+{
+	$subscriber->query('CHECKPOINT');
+	$subscriber->power_cut;
+	$subscriber->open_gate;
+	return;
+}
+
+# Runs a statement that writes to the records, which SQL otherwise cannot.
+sub as_table
+{
+	my ($sql) = @_;
+	my $kind = "UPDATE pg_class SET relkind = '%s', relreplident = 'f' WHERE oid = 'headway.applied_ahead'::regclass;";
+	my $rule = "UPDATE pg_class SET relhasrules = %s WHERE oid = 'headway.applied_ahead'::regclass;";
+	$subscriber->query(sprintf($kind . $rule, 'r', 'false') . "$sql;" . sprintf($kind . $rule, 'm', 'true'));
+	return;
+}
+
 sub ends_equal
 {
 	my ($what) = @_;
@@ -51,9 +70,7 @@ ends_equal('the gap closes');
 $subscriber->wait_until('SELECT count(*) = 0 FROM headway.applied_ahead');
 
 make_gap();
-$subscriber->query('CHECKPOINT');
-$subscriber->power_cut;
-$subscriber->open_gate;
+crash();
 $subscriber->configure(shared_preload_libraries => '');
 like($subscriber->refusal, qr/only pg_headway can recover/, 'with a gap, the server needs the library');
 $subscriber->configure(shared_preload_libraries => 'pg_headway', 'pg_headway.apply_workers' => 0, 'pg_headway.preserve_commit_order' => 'on');
@@ -62,13 +79,55 @@ ends_equal('after a crash the record is honoured, whatever the settings');
 wait_for('the marker to go', sub { !markers() });
 $subscriber->set('pg_headway.apply_workers' => 4);
 
+make_gap();
+$subscriber->query('CREATE ROLE upkeep IN ROLE pg_maintain, pg_monitor');
+$subscriber->query("SET ROLE upkeep; REFRESH MATERIALIZED VIEW headway.applied_ahead $_") for '', 'WITH NO DATA';
+$subscriber->query('DO $$ BEGIN REFRESH MATERIALIZED VIEW headway.applied_ahead; END $$; VACUUM FULL headway.applied_ahead');
+crash();
+$subscriber->start;
+ends_equal('maintenance leaves the records alone');
+
+# A restored or promoted publisher can have other transactions at the same positions.
+for my $difference ('commit_time', 'publisher')
+{
+	make_gap();
+	crash();
+	$subscriber->configure(max_logical_replication_workers => 0);
+	$subscriber->start;
+	as_table("UPDATE headway.applied_ahead SET $difference = $difference + " . ($difference eq 'publisher' ? 1 : "'1 ms'"));
+	$subscriber->query("DELETE FROM log WHERE what = 'ahead'");
+	$subscriber->configure(max_logical_replication_workers => 4);
+	$subscriber->restart;
+	ends_equal("a record with another $difference makes no transaction be skipped");
+	wait_for('the marker to go', sub { !markers() });
+}
+
+{
+	# The state in which version 0.1.0 leaves a gap: three columns, and a range for a batch.
+	make_gap();
+	crash();
+	$subscriber->configure(max_logical_replication_workers => 0);
+	$subscriber->start;
+	my $record = $subscriber->query('SELECT format($$%s::oid, %L::pg_lsn, %L::pg_lsn$$, subid, first_commit_lsn - 1, end_lsn) FROM headway.applied_ahead
+		ORDER BY end_lsn DESC LIMIT 1');
+	my $released = PostgreSQL::Test::Utils::tempdir;
+	mkdir "$released/extension";
+	copy($_, "$released/extension") or die "$_: $!" for 'extension/pg_headway.control', 't/released/pg_headway--0.1.0.sql';
+	$subscriber->query(
+		"ALTER MATERIALIZED VIEW headway.applied_ahead RENAME TO unguarded; DROP EXTENSION pg_headway;
+		SET extension_control_path = '$released'; CREATE EXTENSION pg_headway VERSION '0.1.0'");
+	as_table("INSERT INTO headway.applied_ahead VALUES ($record)");
+	$subscriber->query('ALTER EXTENSION pg_headway UPDATE');
+	$subscriber->configure(max_logical_replication_workers => 4);
+	$subscriber->restart;
+	ends_equal('a record of 0.1.0 still counts after the update');
+}
+
 # The second time, the publisher would stream the transaction that is ahead.
 $publisher->set(logical_decoding_work_mem => '64MB');
 make_gap("INSERT INTO log SELECT md5(i::text) FROM generate_series(1, 2000) i");
 $publisher->set(logical_decoding_work_mem => '64kB');
-$subscriber->query('CHECKPOINT');
-$subscriber->power_cut;
-$subscriber->open_gate;
+crash();
 $subscriber->start;
 $subscriber->wait_for_log(qr/will restart to resume streaming/);
 ends_equal('also for a transaction that would now be streamed');
@@ -100,13 +159,14 @@ $subscriber->query('DROP EXTENSION pg_headway');
 $subscriber->set('pg_headway.preserve_commit_order' => 'off');
 $publisher->query("INSERT INTO log VALUES ('no extension')");
 ends_equal('without the extension it still applies');
+$subscriber->close_gate('SELECT');
 $subscriber->create_extension;
 like($subscriber->status_detail, qr/^t\|.*keeps the commit order. Run CREATE EXTENSION/, 'in order, and says why');
+$subscriber->open_gate;
+$subscriber->wait_until('SELECT workers = 0 FROM headway.apply');
 
 make_gap();
-$subscriber->query('CHECKPOINT');
-$subscriber->power_cut;
-$subscriber->open_gate;
+crash();
 $subscriber->configure(max_logical_replication_workers => 0);
 $subscriber->start;
 $subscriber->query('DROP SUBSCRIPTION subscriber');

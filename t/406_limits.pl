@@ -67,7 +67,11 @@ is($subscriber->applied('parallel_transactions'), 1, 'and the pool still applies
 	$subscriber->set(wal_receiver_timeout => '60s');
 }
 
-$subscriber->wait_until('SELECT workers FROM headway.apply', 4);
+$subscriber->wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE backend_type = 'pg_headway apply worker'");
+is($subscriber->query('SELECT mode, workers FROM headway.apply'), 'inline|0', 'an idle subscription has no workers');
+
+$subscriber->hold_at_gate('SELECT');
+is($subscriber->query('SELECT workers FROM headway.apply'), 4, 'a busy one takes the spare slots');
 for my $name (qw(second third))
 {
 	$subscriber->both("CREATE TABLE $name (id int)");
@@ -75,6 +79,7 @@ for my $name (qw(second third))
 	$subscriber->subscribe($publisher, $name, name => $name);
 }
 is($subscriber->query('TABLE second UNION ALL TABLE third'), "1\n1", 'a pool gives slots back for other subscriptions');
+$subscriber->open_gate;
 
 $publisher->query('CREATE TABLE names (id text PRIMARY KEY); ALTER PUBLICATION chosen ADD TABLE names');
 $subscriber->query('DROP SUBSCRIPTION second; DROP SUBSCRIPTION third; CREATE TABLE names (id name PRIMARY KEY)');
@@ -89,18 +94,19 @@ like(
 	"a key that cannot be read gives stock's error");
 is($subscriber->query('TABLE names'), 'fits', 'after all before it is applied');
 
-my $cramped = Headway::Subscriber->launch('cramped', $publisher, dynamic_shared_memory_type => 'mmap', 'pg_headway.apply_workers' => 0);
+my $cramped = Headway::Subscriber->launch('cramped', $publisher, dynamic_shared_memory_type => 'mmap', exit_on_error => 'on', 'pg_headway.apply_workers' => 0);
 my $segments = $cramped->data_dir . '/pg_dynshmem';
 $publisher->query('CREATE PUBLICATION one FOR TABLE t');
 $cramped->query('CREATE TABLE t (id int)');
 $cramped->subscribe($publisher, 'one', with => 'copy_data = off');
 chmod 0500, $segments or die "could not chmod $segments: $!";
 $cramped->set('pg_headway.apply_workers' => 4);
-$cramped->wait_for_log(qr/WARNING: .* shared memory segment/);
+$cramped->wait_until_active('parallel_apply');
 $publisher->query('INSERT INTO t VALUES (4)');
+$cramped->wait_for_log(qr/WARNING: .* shared memory segment/);
 $publisher->wait_for_catchup('cramped');
 is($cramped->query('TABLE t'), 4, 'without shared memory for a pool, rows still arrive');
-is($cramped->applied('serial_no_pool'), 1, 'serially');
+is($cramped->applied('serial_no_pool'), 1, 'inline');
 like($cramped->status_detail, qr/shared memory/, 'and the status says why');
 chmod 0700, $segments or die "could not chmod $segments: $!";
 

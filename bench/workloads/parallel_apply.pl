@@ -1,24 +1,65 @@
-# Parallel apply: a synchronous subscriber, and draining a backlog.
+# Apply: draining backlogs of several kinds, a synchronous subscriber, and memory.
 use v5.36;
 use warnings FATAL => 'all';
 
 use Headway::Bench;
+use List::Util qw(max);
 
-my $accounts = 1_000_000;
+# Each schema has its tables, and a procedure load(n) that commits n transactions.
+my %schemas = (
+	small => [
+		[qw(accounts history)],
+		q{CREATE TABLE accounts AS SELECT id, 0 AS balance, ''::char(84) AS filler FROM generate_series(1, 200000) id;
+		ALTER TABLE accounts ADD PRIMARY KEY (id);
+		CREATE TABLE history (account int, change int)},
+		q{a = random(1, 200000); UPDATE accounts SET balance = balance + i WHERE id = a; INSERT INTO history VALUES (a, i)} ],
 
-# "on" is 4 workers, merging, in order; the other names say what differs from that.
-sub pool_settings ($variant)
+	# Every transaction touches one of 40 hot rows; every other one orders 10 items.
+	orders => [
+		[qw(district customer item order_line)],
+		q{CREATE TABLE district AS SELECT id, 0 AS next_order, 0::numeric(14, 2) AS takings FROM generate_series(1, 40) id;
+		CREATE TABLE customer AS SELECT id, 0::numeric(12, 2) AS balance, repeat(md5(id::text), 8) AS notes FROM generate_series(1, 50000) id;
+		CREATE TABLE item AS SELECT id, 100 AS quantity, repeat(md5(id::text), 8) AS notes FROM generate_series(1, 200000) id;
+		CREATE TABLE order_line (district int, number int, line int, item int, PRIMARY KEY (district, number, line));
+		ALTER TABLE district ADD PRIMARY KEY (id); ALTER TABLE customer ADD PRIMARY KEY (id); ALTER TABLE item ADD PRIMARY KEY (id)},
+		q{a = random(1, 40);
+		UPDATE district SET next_order = next_order + 1, takings = takings + 5 WHERE id = a RETURNING next_order INTO b;
+		FOR line IN 1..10 * (i % 2) LOOP
+			c = random(1, 200000);
+			UPDATE item SET quantity = quantity - 1 WHERE id = c;
+			INSERT INTO order_line VALUES (a, b, line, c);
+		END LOOP;
+		c = random(1, 50000);
+		UPDATE customer SET balance = balance - 5 WHERE id = c} ],
+	bulk => [
+		['loaded'],
+		'CREATE TABLE loaded (id int PRIMARY KEY, number int, filler text)',
+		q{a = (SELECT coalesce(max(id), 0) FROM loaded);
+		INSERT INTO loaded SELECT a + g, g, md5(g::text) FROM generate_series(1, 100000) g} ],
+	counters => [
+		['counter'],
+		'CREATE TABLE counter AS SELECT id, 0 AS n FROM generate_series(1, 4) id; ALTER TABLE counter ADD PRIMARY KEY (id)',
+		'UPDATE counter SET n = n + 1' ]);
+
+# "off" is stock apply.  "on" is 4 workers in commit order, behind a publisher
+# that batches its output; the other names say what differs from that.
+sub choose ($run, $variant, $commits)
 {
-	return (
-		'pg_headway.apply_workers' => $variant =~ /^off|^limit/ ? 0 : $variant =~ /(\d) worker/ ? $1 : 4,
-		'pg_headway.apply_batch_size' => $variant =~ /unbatched/ ? 1 : 64,
-		'pg_headway.preserve_commit_order' => $variant =~ /unordered/ ? 'off' : 'on');
+	my ($publisher, $subscriber) = $run->@{qw(publisher subscriber)};
+	my $on = $variant !~ /^off/;
+	$publisher->wait_for_catchup('subscriber');
+	$subscriber->query("ALTER SUBSCRIPTION subscriber DISABLE; ALTER SUBSCRIPTION subscriber SET (synchronous_commit = $commits)");
+	$publisher->wait_until('SELECT NOT active FROM pg_replication_slots');
+	$publisher->set('pg_headway.batch_decoded_output' => $on && $variant !~ /stock publisher/ ? 'on' : 'off');
+	$subscriber->set('pg_headway.apply_workers' => $on ? 4 : 0, 'pg_headway.debug_force_apply_pool' => $variant =~ /forced/ ? 'on' : 'off');
+	$subscriber->query('SELECT headway.reset_stats()');
+	return;
 }
 
-sub new_pair ($run, %settings)
+sub new_pair ($run, $schema, %settings)
 {
-	my ($publisher, $subscriber) = my @nodes = $run->@{qw(publisher subscriber)} =
-	  map { $run->node($_) } qw(publisher subscriber);
+	my ($tables, $definitions, $transaction) = $schemas{$schema}->@*;
+	my ($publisher, $subscriber) = my @nodes = $run->@{qw(publisher subscriber)} = map { $run->node($_) } qw(publisher subscriber);
 	for my $node (@nodes)
 	{
 		$node->init(allows_streaming => 'logical');
@@ -26,87 +67,59 @@ sub new_pair ($run, %settings)
 			shared_buffers => '512MB',
 			max_wal_size => '4GB',
 			checkpoint_timeout => '1h',
+			full_page_writes => 'off',
 			autovacuum => 'off',
 			max_worker_processes => 16,
 			$node == $subscriber ? %settings : ());
 		$node->start;
 		$node->set_disk() if ref $run->disk;
+		$node->query("$definitions; VACUUM FREEZE");
 	}
+	$run->{tables} = $tables;
 
-	# The subscriber's own default notes when it got there, and is a barrier.
-	$publisher->query('CREATE TABLE stamps (what text); CREATE PUBLICATION everything FOR ALL TABLES');
-	$subscriber->query('CREATE EXTENSION pg_headway; CREATE TABLE stamps (what text, at timestamptz DEFAULT clock_timestamp())');
-	return @nodes;
-}
-
-sub pgbench_pair ($run, %settings)
-{
-	my ($publisher, $subscriber) = new_pair($run, %settings);
-	pgbench($_, qw(--initialize --init-steps=dtGvp --scale=10)) for $publisher, $subscriber;
-	$subscriber->subscribe($publisher, 'everything', with => 'copy_data = off, streaming = off');
+	# The subscriber's own default notes when it got there.
 	$publisher->query(
-		qq{CREATE PROCEDURE load(transactions int, hot_rows bool) LANGUAGE plpgsql AS \$\$
-		DECLARE account int; teller int; branch int; change int;
-		BEGIN
-			FOR i IN 1..transactions LOOP
-				account = random(1, $accounts); teller = random(1, 100); branch = random(1, 10); change = random(-5000, 5000);
-				UPDATE pgbench_accounts SET abalance = abalance + change WHERE aid = account;
-				IF hot_rows THEN
-					UPDATE pgbench_tellers SET tbalance = tbalance + change WHERE tid = teller;
-					UPDATE pgbench_branches SET bbalance = bbalance + change WHERE bid = branch;
-				END IF;
-				INSERT INTO pgbench_history VALUES (teller, branch, account, change, now());
-				COMMIT;
-			END LOOP;
-		END \$\$});
-
-	# Or the first variant alone would pay for each page's image and first use.
-	$publisher->query('UPDATE pgbench_accounts SET abalance = 0 WHERE aid % 30 = 0');
-	$publisher->wait_for_catchup('subscriber');
-	$_->set_disk($run->disk->%*) for ref $run->disk ? ($publisher, $subscriber) : ();
+		"CREATE TABLE stamps (what text); CREATE PUBLICATION everything FOR ALL TABLES;
+		CREATE PROCEDURE load(n int) LANGUAGE plpgsql AS
+			\$\$ DECLARE a int; b int; c int; BEGIN FOR i IN 1..n LOOP $transaction; COMMIT; END LOOP; END \$\$");
+	$subscriber->query('CREATE EXTENSION pg_headway; CREATE TABLE stamps (what text, at timestamptz DEFAULT clock_timestamp())');
+	$subscriber->subscribe($publisher, 'everything', with => 'copy_data = off');
+	$_->set_disk($run->disk->%*) for ref $run->disk ? @nodes : ();
 	return;
 }
 
-sub stop_subscription ($run, $variant, $commits)
+# Proves that the feature ran, or did not, and returns how much of the work workers had a part in.
+sub how_applied ($run, $variant)
 {
-	my ($publisher, $subscriber) = $run->@{qw(publisher subscriber)};
-	$publisher->wait_for_catchup('subscriber');
-	$subscriber->query("ALTER SUBSCRIPTION subscriber DISABLE; ALTER SUBSCRIPTION subscriber SET (synchronous_commit = $commits)");
-	$publisher->wait_until('SELECT NOT active FROM pg_replication_slots');
-	$subscriber->set(pool_settings($variant));
-	$subscriber->query('SELECT headway.reset_stats()');
-	return;
+	my ($inline, $pooled, $read_ahead) =
+	  map { $run->{subscriber}->counter('apply', $_) } qw(inline_transactions parallel_transactions read_ahead_changes);
+	expect_equal('the feature ran', $inline + $pooled > 0, !!($variant !~ /^off/));
+	return $inline + $pooled ? ('% pooled' => 100 * $pooled / ($inline + $pooled), 'changes read ahead' => $read_ahead) : ();
 }
 
-sub pool_ran ($run, $variant)
-{
-	my ($transactions, $batches) = map { $run->{subscriber}->counter('apply', $_) } qw(parallel_transactions batches);
-	expect_equal('the pool ran', $transactions > 0, !!($variant !~ /^off|^limit/));
-	return ('transactions a batch' => $batches ? $transactions / $batches : undef);
-}
-
-# Returns the seconds that the subscriber takes over what the statements did.
+# Returns the seconds that the subscriber takes over what the statements did, and both servers' CPU time.
 sub drain ($run, $variant, $commits, $sql)
 {
 	my ($publisher, $subscriber) = $run->@{qw(publisher subscriber)};
 	my $round = ++$run->{round};
-	stop_subscription($run, $variant, $commits);
+	choose($run, $variant, $commits);
 	$publisher->query("SET synchronous_commit = off; INSERT INTO stamps VALUES ('start $round'); $sql;
 		RESET synchronous_commit; INSERT INTO stamps VALUES ('end $round')");
-	return $subscriber->query(
+	my $cpu_before = $run->cpu_seconds;
+	my $seconds = $subscriber->query(
 		"ALTER SUBSCRIPTION subscriber ENABLE;
 		DO \$\$ BEGIN WHILE NOT EXISTS (SELECT FROM stamps WHERE what = 'end $round') LOOP
 			COMMIT; PERFORM pg_sleep(0.05);
 		END LOOP; END \$\$;
 		SELECT extract(epoch FROM max(at) - min(at)) FROM stamps WHERE what LIKE '% $round'");
+	return ($seconds, $run->cpu_seconds - $cpu_before);
 }
 
 sub tables_agree ($run)
 {
-	my @tables = map { "pgbench_$_" } qw(accounts branches tellers history);
 	$run->{publisher}->wait_for_catchup('subscriber');
 	$run->{subscriber}->set_disk() if ref $run->disk;
-	expect_equal('the subscriber', map { $run->{$_}->contents(@tables) } qw(subscriber publisher));
+	expect_equal('the subscriber', map { $run->{$_}->contents($run->{tables}->@*) } qw(subscriber publisher));
 	return;
 }
 
@@ -115,31 +128,6 @@ sub over_stock ($variant, $ratio)
 	return { variant => $variant, over => 'off', at_least => $ratio };
 }
 
-my @other_pools = ('1 worker', '2 workers', '8 workers', 'unbatched', 'unordered');
-
-workload(
-	name => 'synchronous',
-	title => 'pgbench -N, 40 clients, synchronous subscriber',
-	disk => { sync_ms => 1 },
-	seconds => 3,
-	metrics => [ 'TPS', 'transactions a batch' ],
-	variants => [ qw(off on), @other_pools, 'off, default commits', 'on, default commits', 'limit' ],
-	targets => [ over_stock('on', 3.5), over_stock('unbatched', 2.6) ],
-	setup => sub ($run) { pgbench_pair($run); $run->{publisher}->set(synchronous_standby_names => 'subscriber') },
-	measure => sub ($run, $variant) {
-		my ($publisher, $subscriber) = $run->@{qw(publisher subscriber)};
-		stop_subscription($run, $variant, $variant =~ /default/ ? 'off' : 'on');
-		$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
-		$publisher->query("INSERT INTO stamps VALUES ('ready')");
-		local $ENV{PGOPTIONS} = $variant eq 'limit' ? '-c synchronous_commit=local' : '';
-		$subscriber->query('ALTER SUBSCRIPTION subscriber DISABLE') if $variant eq 'limit';
-		my $result = pgbench($publisher, qw(--no-vacuum --skip-some-updates --client=40), '--time=' . $run->seconds);
-		my %pool = pool_ran($run, $variant);
-		$subscriber->query('ALTER SUBSCRIPTION subscriber SET (synchronous_commit = off); ALTER SUBSCRIPTION subscriber ENABLE');
-		return { %$result, %pool };
-	},
-	check => \&tables_agree);
-
 sub backlog_workload ($name, $title, $target, %options)
 {
 	return workload(
@@ -147,77 +135,113 @@ sub backlog_workload ($name, $title, $target, %options)
 		title => "draining a backlog: $title",
 		disk => $options{disk} // { sync_ms => 1 },
 		demo => $options{demo},
-		metrics => [ 'TPS', 'transactions a batch' ],
-		variants => [ qw(off on), $options{only_four} ? () : @other_pools ],
-		targets => [ over_stock('on', $target) ],
-		setup => sub ($run) { pgbench_pair($run, shared_buffers => $options{buffers} // '512MB') },
+		metrics => [ 'TPS', '% pooled', 'changes read ahead' ],
+		variants => [ 'off', 'on', 'on, stock publisher' ],
+		targets => [ over_stock('on', $target), over_stock('on, stock publisher', 0.95) ],
+		setup => sub ($run) {
+			new_pair($run, $options{schema}, ($options{settings} // {})->%*);
+			$run->{subscriber}->query($options{local}) if $options{local};
+		},
 		measure => sub ($run, $variant) {
 			my $transactions = $variant eq 'off' && $options{few} || $options{transactions};
-			my $seconds = drain($run, $variant, $options{commits} // 'off',
-				"CALL load($transactions, " . ($options{hot_rows} ? 'true' : 'false') . ')');
-			return { TPS => $transactions / $seconds, pool_ran($run, $variant) };
+			my ($seconds, $cpu) = drain($run, $variant, $options{commits} // 'off', "CALL load($transactions)");
+			return { TPS => $transactions / $seconds, transactions => $transactions, cpu_seconds => $cpu, how_applied($run, $variant) };
 		},
 		check => \&tables_agree);
 }
 
-backlog_workload('durable', 'pgbench -N, durable commits', 20, commits => 'on', transactions => 30_000, few => 1500, demo => 1);
-backlog_workload('default', 'pgbench -N, default commits', 1.2, transactions => 100_000);
-backlog_workload('hot_rows', 'TPC-B, default commits', 1.2, transactions => 30_000, hot_rows => 1);
+backlog_workload('small', 'small transactions, default commits', 2, schema => 'small', transactions => 30_000);
+backlog_workload('orders', 'order entry, cached', 1.5, schema => 'orders', transactions => 5000);
 backlog_workload(
-	'uncached', 'pgbench -N into tables that are not cached', 2.5,
-	transactions => 3000,
-	buffers => '16MB',
-	disk => { sync_ms => 1, read_ms => 0.2 });
-backlog_workload('real_disk', 'pgbench -N, durable commits', 1, commits => 'on', transactions => 30_000, few => 3000, disk => 'real', only_four => 1);
+	'orders_uncached', 'order entry, 0.5 ms a read', 3,
+	schema => 'orders',
+	transactions => 1500,
+	few => 400,
+	settings => { shared_buffers => '16MB' },
+	disk => { sync_ms => 1, read_ms => 0.5 });
+backlog_workload('bulk', 'inserts of 100,000 rows', 2, schema => 'bulk', transactions => 2);
+backlog_workload('hot_rows', 'four counters that every transaction updates', 0.95, schema => 'counters', transactions => 15_000);
+backlog_workload(
+	'commit_timestamps', 'small transactions, with track_commit_timestamp', 0.95,
+	schema => 'small',
+	transactions => 30_000,
+	settings => { track_commit_timestamp => 'on' });
+backlog_workload(
+	'slow_rows', 'small transactions whose check waits 1 ms', 2,
+	schema => 'small',
+	transactions => 1500,
+	few => 500,
+	local => "ALTER TABLE history ADD CHECK (pg_catalog.pg_sleep(0.001)::text = '')");
+backlog_workload(
+	'durable', 'small transactions, durable commits', 30,
+	schema => 'small',
+	commits => 'on',
+	transactions => 30_000,
+	few => 700,
+	demo => 1);
 
 workload(
-	name => 'behind_large',
-	title => 'a small transaction behind one of 20,000 rows',
+	name => 'synchronous',
+	title => 'small transactions, 40 clients, synchronous subscriber',
 	disk => { sync_ms => 1 },
-	lower_is_better => 1,
-	metrics => ['ms until visible'],
-	variants => [qw(off on unordered)],
-	setup => \&pgbench_pair,
+	seconds => 2,
+	metrics => [ 'TPS', '% pooled' ],
+	variants => [ 'off', 'on', 'on, default commits' ],
+	targets => [ over_stock('on', 4) ],
+	setup => sub ($run) {
+		new_pair($run, 'small');
+		$run->{publisher}->set(synchronous_standby_names => 'subscriber');
+		$run->{script} = $run->{publisher}->basedir . '/small.sql';
+		PostgreSQL::Test::Utils::append_to_file($run->{script},
+			"\\set a random(1, 200000)\nBEGIN;\nUPDATE accounts SET balance = balance + 1 WHERE id = :a;\nINSERT INTO history VALUES (:a, 1);\nEND;\n");
+	},
 	measure => sub ($run, $variant) {
 		my ($publisher, $subscriber) = $run->@{qw(publisher subscriber)};
-		my $round = ++$run->{marks};
-		drain($run, $variant, 'off', 'CALL load(10, true)');
-		my $watcher = $subscriber->background_psql('postgres');
-		$watcher->query_until(qr/watching/,
-			"\\echo watching\nDO \$\$ BEGIN WHILE NOT EXISTS (SELECT FROM pgbench_branches WHERE filler = '$round') LOOP
-				PERFORM pg_sleep(0.001); END LOOP; END \$\$; SELECT 'seen ' || extract(epoch FROM clock_timestamp());\n");
-		my $sent = $publisher->query(
-			"UPDATE pgbench_accounts SET abalance = abalance + 1 WHERE aid <= 20000;
-			UPDATE pgbench_branches SET filler = '$round' WHERE bid = 1; SELECT extract(epoch FROM clock_timestamp())");
-		my ($seen) = $watcher->query_until(qr/seen \S+\n/, '') =~ /seen (\S+)/;
-		$watcher->quit;
-		return { 'ms until visible' => 1000 * ($seen - $sent) };
+		choose($run, $variant, $variant =~ /default/ ? 'off' : 'on');
+		$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
+		$publisher->query("INSERT INTO stamps VALUES ('ready')");
+		my $result = pgbench($publisher, qw(--no-vacuum --client=40), "--file=$run->{script}", '--time=' . $run->seconds);
+		return { %$result, how_applied($run, $variant) };
 	},
 	check => \&tables_agree);
 
+sub each_of ($count, $statement)
+{
+	return "DO \$\$ BEGIN FOR i IN 1..$count LOOP $statement; COMMIT; END LOOP; END \$\$";
+}
+
 my %memory_loads = (
-	'one row' => "INSERT INTO t VALUES (0, '')",
-	'2 GB transaction' => "INSERT INTO t SELECT i, repeat('x', 1000) FROM generate_series(1, 2000000) i",
-	'5 million transactions' => q{DO $$ BEGIN FOR i IN 1..5000000 LOOP INSERT INTO t VALUES (-i); COMMIT; END LOOP; END $$});
+	'1,000 transactions' => each_of(1000, 'INSERT INTO loaded VALUES (-i)'),
+	'2 GB transaction' => "INSERT INTO loaded SELECT i, i, repeat('x', 1000) FROM generate_series(1, 2000000) i",
+	'5 million transactions' => each_of(5_000_000, 'INSERT INTO loaded VALUES (-i)'),
+	'100,000 conflicts' => each_of(100_000, 'DELETE FROM missing WHERE id = i'));
 
 workload(
 	name => 'memory',
-	title => "the leader's peak resident memory, with the shared memory that it has touched",
+	title => 'peak resident memory with the pool forced, with the shared memory that a process has touched',
 	disk => 'real',
 	rounds => 1,
 	no_gains => 1,
-	metrics => ['MB'],
-	variants => [ 'one row', '2 GB transaction', '5 million transactions' ],
+	metrics => [ 'leader MB', 'worker MB' ],
+	variants => [ '1,000 transactions', '2 GB transaction', '5 million transactions', '100,000 conflicts' ],
 	setup => sub ($run) {
-		my ($publisher, $subscriber) = my @nodes = new_pair($run, shared_buffers => '16MB');
-		$_->query('CREATE TABLE t (id int PRIMARY KEY, filler text)') for @nodes;
-		$subscriber->subscribe($publisher, 'everything', with => 'streaming = off');
+		new_pair($run, 'bulk', shared_buffers => '16MB');
+		my ($publisher, $subscriber) = $run->@{qw(publisher subscriber)};
+		$publisher->query('CREATE TABLE missing AS SELECT generate_series(1, 100000) id; ALTER TABLE missing ADD PRIMARY KEY (id)');
+		$subscriber->query(
+			'CREATE TABLE missing (id int PRIMARY KEY) PARTITION BY RANGE (id); CREATE TABLE leaf PARTITION OF missing DEFAULT');
 	},
 	measure => sub ($run, $variant) {
-		drain($run, 'on', 'off', "TRUNCATE t; $memory_loads{$variant}");
-		my $leader = $run->{subscriber}->query('SELECT pid FROM pg_stat_subscription');
-		expect_equal('the rows', map { $run->{$_}->query('SELECT count(*) FROM t') } qw(subscriber publisher));
-		return { MB => peak_megabytes($leader) };
+		my ($publisher, $subscriber) = $run->@{qw(publisher subscriber)};
+		$subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = off); ALTER SUBSCRIPTION subscriber SET (streaming = off)');
+		drain($run, 'on, forced', 'off', "TRUNCATE loaded; $memory_loads{$variant}");
+
+		# Idle workers stay for two seconds.
+		my ($leader, @workers) = split /\n/,
+		  $subscriber->query('SELECT pid FROM pg_stat_subscription UNION ALL SELECT pid FROM headway.apply_workers');
+		my %peaks = ('leader MB' => peak_megabytes($leader), 'worker MB' => max(map { peak_megabytes($_) } @workers));
+		expect_equal('the rows', map { $_->query('SELECT count(*) FROM loaded') } $subscriber, $publisher);
+		return \%peaks;
 	});
 
 1;

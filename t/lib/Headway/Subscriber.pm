@@ -15,10 +15,16 @@ my %common = (
 	wal_sender_timeout => '5min');
 
 # Applying a row of "gate" waits, without a lock wait, while the gate is closed.
+# CHECK (slow(n)) makes a row take n ms and no CPU.
 my $gate = q{
 	CREATE FUNCTION gate_is_open() RETURNS bool LANGUAGE plpgsql AS $$
 	BEGIN
 		WHILE NOT pg_try_advisory_xact_lock_shared(1) LOOP PERFORM pg_sleep(0.005); END LOOP;
+		RETURN true;
+	END $$;
+	CREATE FUNCTION slow(ms int) RETURNS bool IMMUTABLE LANGUAGE plpgsql AS $$
+	BEGIN
+		IF ms > 0 THEN PERFORM pg_catalog.pg_sleep(ms / 1000.0); END IF;
 		RETURN true;
 	END $$;
 	CREATE TABLE gate (id int CHECK (id = 0 OR public.gate_is_open()))};
@@ -34,17 +40,26 @@ sub new_publisher
 	return $publisher;
 }
 
-# Returns a running node that has not subscribed yet.
+# Returns a running node that has not subscribed yet.  Its pool is forced.
 sub launch
 {
 	my ($class, $name, $publisher, %settings) = @_;
 	my $self = $class->new($name, disk => { power_cuts => 1 });
 	$self->init(allows_streaming => 'logical');
-	$self->configure(%common, 'pg_headway.apply_workers' => 4, max_worker_processes => 16, %settings);
+	$self->configure(%common, 'pg_headway.apply_workers' => 4, 'pg_headway.debug_force_apply_pool' => 'on',
+		max_worker_processes => 16, %settings);
 	$self->start;
 	$self->query("CREATE EXTENSION pg_headway; $gate");
 	$self->{_publisher} = $publisher;
 	return $self;
+}
+
+# Returns SQL that runs the statements for i in 1..$count, each time in a transaction.
+sub each_of
+{
+	my ($self, $count, $statements) = @_;
+	return "SET synchronous_commit = off; DO \$each\$ BEGIN FOR i IN 1..$count LOOP $statements; COMMIT; END LOOP; END \$each\$;
+		RESET synchronous_commit; SELECT pg_logical_emit_message(false, '', '', true);";
 }
 
 sub both
@@ -63,7 +78,7 @@ sub join_publisher
 	return;
 }
 
-# The first change of a table drains the pool, which would hide what follows.
+# Sends one transaction through, which starts a pool that is forced.
 sub prime
 {
 	my ($self) = @_;
@@ -100,6 +115,14 @@ sub hold_at_gate
 {
 	my ($self, $sql) = @_;
 	$self->query('SELECT headway.reset_stats()');
+	$self->close_gate($sql);
+	return;
+}
+
+# The same, but keeps the counters.
+sub close_gate
+{
+	my ($self, $sql) = @_;
 	$self->{_gate} = $self->background_psql('postgres');
 	$self->{_gate}->query_safe('SELECT pg_advisory_lock(1)');
 	$self->{_publisher}->query("BEGIN; INSERT INTO gate VALUES (1); $sql; COMMIT");

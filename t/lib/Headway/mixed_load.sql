@@ -9,13 +9,18 @@ CREATE TABLE parted (id int PRIMARY KEY, value int) PARTITION BY HASH (id);
 CREATE TABLE parted_0 PARTITION OF parted FOR VALUES WITH (MODULUS 2, REMAINDER 0);
 CREATE TABLE parted_1 PARTITION OF parted FOR VALUES WITH (MODULUS 2, REMAINDER 1);
 CREATE TABLE gappy (id int PRIMARY KEY, value int);
+CREATE TYPE parity AS ENUM ('even', 'odd');
+CREATE TYPE label AS (parity parity, number numeric);
+CREATE TABLE labelled (id label UNIQUE, value int);
+ALTER TABLE labelled REPLICA IDENTITY FULL;
+CREATE TABLE audit (state bigint);
 
 CREATE FUNCTION random_change(n int, spread int) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     a int := random(1, spread);
     b int := random(1, spread);
 BEGIN
-    CASE random(1, 14)
+    CASE random(1, 17)
     WHEN 1, 2, 3 THEN
         INSERT INTO keyed VALUES (a, n) ON CONFLICT (id) DO UPDATE SET value = keyed.value # n;
     WHEN 4 THEN
@@ -41,6 +46,13 @@ BEGIN
         INSERT INTO parted VALUES (a, n) ON CONFLICT (id) DO UPDATE SET value = n;
     WHEN 13 THEN
         UPDATE parted SET id = b WHERE id = a AND NOT EXISTS (SELECT FROM parted WHERE id = b);
+    WHEN 14 THEN
+        INSERT INTO labelled VALUES (((enum_range(NULL::parity))[1 + b % 2], round(a, n % 3)), n)
+            ON CONFLICT (id) DO UPDATE SET value = n;
+    WHEN 15 THEN
+        DELETE FROM labelled WHERE (id).number = a;
+    WHEN 16 THEN
+        INSERT INTO keyed SELECT g, n FROM generate_series(a, a + 4) g ON CONFLICT DO NOTHING;
     ELSE
         UPDATE gappy SET value = n WHERE id = a % 100;
     END CASE;
