@@ -84,7 +84,7 @@ for my $seed (seeds(8, 500))
 {
 	srand $seed;
 	my $ordered = $seed % 4 != 3;
-	
+
 	# A process that is killed takes its conflict counts with it.
 	my $gentle = $seed % 2 == 0;
 	my @kinds = $gentle ? qw(mode lock ddl) : sort keys %faults;

@@ -20,8 +20,6 @@ typedef struct CounterArray
 
 static CounterArray arrays[MAX_COUNTER_ARRAYS];
 static int	array_count = 0;
-static void (*resets[MAX_COUNTER_ARRAYS]) (void);
-static int	reset_count = 0;
 static pg_atomic_uint64 *reset_time;
 
 PG_FUNCTION_INFO_V1(headway_reset_stats);
@@ -50,12 +48,6 @@ headway_reserve_counters(const char *name, Counter **counters, int count)
 }
 
 void
-headway_register_reset(void (*reset) (void))
-{
-	resets[reset_count++] = reset;
-}
-
-void
 counters_zero(Counter *counters, int count)
 {
 	for (int i = 0; i < count; i++)
@@ -75,8 +67,6 @@ headway_reset_stats(PG_FUNCTION_ARGS)
 
 	for (int i = 0; i < array_count; i++)
 		counters_zero(*arrays[i].counters, arrays[i].count);
-	for (int i = 0; i < reset_count; i++)
-		resets[i] ();
 	pg_atomic_write_u64(reset_time, GetCurrentTimestamp());
 	PG_RETURN_VOID();
 }

@@ -34,7 +34,4 @@ counter_datum(Counter *counter)
 /* When the counters were last zero, for the views' stats_reset column. */
 extern TimestampTz headway_stats_reset_time(void);
 
-/* The older way: has headway.reset_stats() call reset(). */
-extern void headway_register_reset(void (*reset) (void));
-
 #endif							/* HEADWAY_COUNTERS_H */

@@ -19,7 +19,6 @@ typedef enum ReservationKind
 	RESERVE_PER_PROCESS,
 	RESERVE_LOCK,
 	RESERVE_WAIT_EVENT,
-	RESERVE_BY_CALLBACKS,
 } ReservationKind;
 
 typedef struct Reservation
@@ -29,8 +28,6 @@ typedef struct Reservation
 	void	   *variable;		/* the caller's, to be set */
 	Size		size;
 	void		(*initialize) (void);
-	Size		(*size_callback) (void);
-	void		(*init_callback) (void *memory);
 } Reservation;
 
 static List *reservations = NIL;
@@ -50,8 +47,6 @@ request_shared_memory(void)
 			reservation->size = mul_size(reservation->size, MaxBackends + NUM_AUXILIARY_PROCS);
 		else if (reservation->kind == RESERVE_LOCK)
 			RequestNamedLWLockTranche(reservation->name, 1);
-		else if (reservation->size_callback)
-			reservation->size = reservation->size_callback();
 		RequestAddinShmemSpace(CACHELINEALIGN(reservation->size));
 	}
 }
@@ -72,8 +67,6 @@ initialize_shared_memory(void)
 			*(LWLock **) reservation->variable = &GetNamedLWLockTranche(reservation->name)->lock;
 		else if (reservation->kind == RESERVE_WAIT_EVENT)
 			*(uint32 *) reservation->variable = WaitEventExtensionNew(reservation->name);
-		else if (reservation->kind == RESERVE_BY_CALLBACKS)
-			reservation->init_callback(ShmemInitStruct(reservation->name, reservation->size, &found));
 		else
 			*(void **) reservation->variable = ShmemInitStruct(reservation->name, reservation->size, &found);
 		if (reservation->initialize)
@@ -128,14 +121,6 @@ void
 headway_reserve_wait_event(const char *name, uint32 *event)
 {
 	Reservation wanted = {RESERVE_WAIT_EVENT, name, event};
-
-	reserve(wanted);
-}
-
-void
-headway_reserve_shared_memory(const char *name, Size (*size) (void), void (*init) (void *memory))
-{
-	Reservation wanted = {RESERVE_BY_CALLBACKS, name, NULL, 0, NULL, size, init};
 
 	reserve(wanted);
 }

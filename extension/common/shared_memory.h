@@ -24,7 +24,4 @@ extern void headway_reserve_per_process(const char *name, void *pointer, Size el
 extern void headway_reserve_lock(const char *name, LWLock **lock);
 extern void headway_reserve_wait_event(const char *name, uint32 *event);
 
-/* The older way, with a pair of callbacks. */
-extern void headway_reserve_shared_memory(const char *name, Size (*size) (void), void (*init) (void *memory));
-
 #endif							/* HEADWAY_SHARED_MEMORY_H */

@@ -5,9 +5,6 @@
 #include "postgres.h"
 
 #include "apply_stats.h"
-#include "common/counters.h"
-#include "common/shared_memory.h"
-#include "common/status.h"
 #include "miscadmin.h"
 #include "replication/origin.h"
 #include "storage/ipc.h"

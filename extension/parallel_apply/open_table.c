@@ -76,6 +76,7 @@ open_table_create(Source *source)
 		if (entry->attrmap->attnums[i] >= 0)
 			table->sent_columns = bms_add_member(table->sent_columns, i + 1 - FirstLowInvalidHeapAttributeNumber);
 
+	table->has_stored_columns = constraints != NULL && constraints->has_generated_stored;
 	table->takes_insert_runs = constraints == NULL ||
 		(constraints->num_check == 0 && !constraints->has_generated_stored && !constraints->has_generated_virtual);
 	MemoryContextSwitchTo(caller);

@@ -23,6 +23,7 @@ typedef struct OpenTable
 	bool		has_defaults;	/* their expressions are in columns */
 	AclMode		granted;		/* privileges checked so far */
 	List	   *run_slots;		/* for inserts that wait */
+	bool		has_stored_columns; /* that are generated */
 	bool		takes_insert_runs;	/* nothing is computed or checked for a row */
 } OpenTable;
 

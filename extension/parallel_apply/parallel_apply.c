@@ -5,8 +5,6 @@
 #include "postgres.h"
 
 #include "apply_stats.h"
-#include "common/module.h"
-#include "common/shared_memory.h"
 #include "gap_table.h"
 #include "leader.h"
 #include "merge.h"

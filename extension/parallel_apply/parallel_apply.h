@@ -7,6 +7,8 @@
 #ifndef PARALLEL_APPLY_H
 #define PARALLEL_APPLY_H
 
+#include "headway.h"
+
 #include "portability/instr_time.h"
 #include "replication/apply_hooks.h"
 

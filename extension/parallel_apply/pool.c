@@ -7,7 +7,6 @@
 #include "access/xact.h"
 #include "batcher.h"
 #include "collector.h"
-#include "common/module.h"
 #include "gap_table.h"
 #include "gaps.h"
 #include "miscadmin.h"

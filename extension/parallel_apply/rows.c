@@ -205,15 +205,15 @@ apply_update(OpenTable *table, StringInfo message)
 
 	logicalrep_read_update(message, &has_old, &old, &row);
 
-	/* Core tells the executor which columns are unchanged, which spares it work. */
-	if (memchr(row.colstatus, LOGICALREP_COLUMN_UNCHANGED, row.ncols) != NULL ||
+	/* Core does not compute a generated column anew from TOAST values that are unchanged. */
+	if ((table->has_stored_columns && memchr(row.colstatus, LOGICALREP_COLUMN_UNCHANGED, row.ncols) != NULL) ||
 		!open_table_check_privilege(table, ACL_UPDATE) ||
 		!find_row(table, LOGICAL_REP_MSG_UPDATE, has_old ? &old : &row) ||
 		(has_old && !open_table_read_row(table, LOGICAL_REP_MSG_UPDATE, &row, slot)))
 		return false;
 
 	for (int i = 0; i < map->maplen; i++)
-		if (map->attnums[i] < 0)
+		if (map->attnums[i] < 0 || row.colstatus[map->attnums[i]] == LOGICALREP_COLUMN_UNCHANGED)
 			slot->tts_values[i] = slot_getattr(table->local_row, i + 1, &slot->tts_isnull[i]);
 	table->permissions->updatedCols = table->sent_columns;
 	ExecSimpleRelationUpdate(table->result, table->estate, NULL, table->local_row, slot);

@@ -14,6 +14,7 @@
 #include "collector.h"
 #include "executor/instrument.h"
 #include "pool.h"
+#include "progress.h"
 #include "rows.h"
 #include "steering.h"
 
@@ -137,6 +138,7 @@ steering_switch_off(Obstacle obstacle)
 	{
 		steering_drop_pool();
 		set_state(LEADER_OFF);
+		progress_flush_if_owed();
 	}
 	report();
 }
