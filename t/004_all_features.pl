@@ -20,12 +20,10 @@ my $cluster = Headway::AllFeatures->new;
 my ($primary, $standby, $subscriber) = my @nodes = $cluster->nodes;
 my $ledger = $cluster->ledger;
 
-# Standbys need double writes before their primary, and keep them longer.
 sub switch_feature
 {
 	my ($feature, $on) = @_;
-	$_->set("pg_headway.$feature" => $values{$feature}[$on])
-	  for $on ? reverse @nodes : @nodes;
+	$_->set("pg_headway.$feature" => $values{$feature}[$on]) for shuffle @nodes;
 	return;
 }
 

@@ -80,9 +80,28 @@ for my $name (qw(second third))
 }
 is($subscriber->query('TABLE second UNION ALL TABLE third'), "1\n1", 'a pool gives slots back for other subscriptions');
 $subscriber->open_gate;
+$subscriber->query('DROP SUBSCRIPTION second; DROP SUBSCRIPTION third');
+
+{
+	# The leader waits for a user's lock, with a batch queued behind the one that it redoes.
+	$subscriber->wait_until('SELECT sum(workers) = 0 FROM headway.apply');
+	my $user = $subscriber->background_psql('postgres');
+	$subscriber->hold_at_gate('INSERT INTO t VALUES (5)');
+	$publisher->query('INSERT INTO wide VALUES (8)');
+	$subscriber->wait_for_turn_waiters(1);
+	$user->query_safe('BEGIN; LOCK t IN SHARE MODE');
+	$subscriber->open_gate;
+	$subscriber->wait_until('SELECT count(*) = 1 FROM pg_stat_subscription JOIN pg_locks USING (pid) WHERE NOT granted');
+	$subscriber->set(max_parallel_workers_per_gather => 8);
+	$subscriber->wait_until('SELECT count(*) = 0 FROM headway.apply_workers');
+	$user->quit;
+	$subscriber->catch_up;
+	is($subscriber->query("SELECT max(id) FROM t UNION ALL TABLE wide_8"), "5\n8", 'a leader that all workers have left applies their batches');
+	$subscriber->set(max_parallel_workers_per_gather => 2);
+}
 
 $publisher->query('CREATE TABLE names (id text PRIMARY KEY); ALTER PUBLICATION chosen ADD TABLE names');
-$subscriber->query('DROP SUBSCRIPTION second; DROP SUBSCRIPTION third; CREATE TABLE names (id name PRIMARY KEY)');
+$subscriber->query('CREATE TABLE names (id name PRIMARY KEY)');
 refresh();
 like(
 	$subscriber->log_of(

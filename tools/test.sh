@@ -4,7 +4,7 @@
 #   test.sh                          all that CI runs
 #   test.sh full                     that, with the long runs and every other suite
 #   test.sh SUITE...                 lint, unit, fuzz, regress, isolation, core,
-#                                    outside, world, world-on, sanitize
+#                                    pooled, outside, world, world-on, sanitize
 #   test.sh tap [FILE...]
 #   test.sh core-tap DIR [FILE...]
 
@@ -100,7 +100,7 @@ suite_core() {
 # One of PostgreSQL's TAP suites, whose clusters start from a template that has
 # the extension, so that Headway::Counters can read the views.
 suite_core-tap() {
-	local directory=$1 configuration=$PWD/t/all_features.conf
+	local directory=$1 configuration=${configuration:-$PWD/t/all_features.conf}
 	shift
 	[ $# -gt 0 ] || set -- "$PATCHED_TREE/$directory"/t/*.pl
 
@@ -119,6 +119,16 @@ suite_core-tap() {
 		--exec 'perl -MHeadway::Counters -MHeadway::CoreExceptions' "${@/#*\//t/}"
 	awk -F'|' '{ sum[$1] += $2; all += $2 } END { for (name in sum) print name ": " sum[name]; exit !all }' \
 		"$COUNTERS_FILE" || die "no feature ran in $directory"
+}
+
+# PostgreSQL's tests of subscriptions, with every transaction offered to the pool.
+suite_pooled() {
+	local configuration=$TMPDIR/pooled.conf
+	{ cat t/all_features.conf && echo 'pg_headway.debug_force_apply_pool = on'; } >"$configuration"
+	export TESTDATADIR=$TESTDATADIR/pooled TESTLOGDIR=$TESTLOGDIR/pooled
+	as_server_user mkdir "$TESTDATADIR" "$TESTLOGDIR"
+	suite_core-tap src/test/subscription "$@"
+	grep -q '^parallel_transactions|[1-9]' "$COUNTERS_FILE" || die "the pool applied nothing"
 }
 
 suite_outside() {
@@ -180,7 +190,7 @@ if [ "${1:-}" = full ]; then
 	export FULL_RUN=1 FUZZ_RUNS=${FUZZ_RUNS:-5000000}
 	core_tap_suites=(src/test/recovery src/test/subscription contrib/test_decoding
 		src/bin/pg_rewind src/bin/pg_basebackup)
-	set -- "${ci_suites[@]}" outside world world-on sanitize
+	set -- "${ci_suites[@]}" pooled outside world world-on sanitize
 fi
 [ $# -gt 0 ] || set -- "${ci_suites[@]}"
 if [[ $1 == core-tap || ${2:-} == *.pl ]]; then

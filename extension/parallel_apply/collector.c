@@ -127,6 +127,24 @@ replay(Batch *batch)
 	LWLockRelease(&pool->lock);
 }
 
+/* Once every worker has given its slot up, leaves the oldest batch to the leader. */
+static void
+take_back_unattended(void)
+{
+	Schedule   *schedule = &pool->schedule;
+
+	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
+	while (pool_ready_workers() == 0 && schedule->oldest < schedule->next)
+	{
+		Batch	   *oldest = schedule_batch(schedule, schedule->oldest);
+
+		schedule_set_state(schedule, oldest, oldest->read_only ? BATCH_COMMITTED : BATCH_FAILED);
+		if (!oldest->read_only)
+			break;
+	}
+	LWLockRelease(&pool->lock);
+}
+
 /* Does what the pool needs of the leader, without waiting for it. */
 void
 collector_tend(void)
@@ -136,6 +154,8 @@ collector_tend(void)
 		Batch	   *failed;
 		bool		closing;
 
+		if (pool->has_shrunk)
+			take_back_unattended();
 		LWLockAcquire(&pool->lock, LW_SHARED);
 		failed = schedule_find_failed(&pool->schedule);
 		closing = pool->closing;

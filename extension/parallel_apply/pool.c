@@ -271,11 +271,11 @@ pool_shortcoming(void)
 	return OBSTACLE_NONE;
 }
 
-/* Returns whether a setting that shaped the pool has changed. */
+/* Returns whether a setting that shaped the pool has changed, or it has lost a worker. */
 bool
 pool_is_outdated(void)
 {
-	return owned.wanted_workers != apply_workers || owned.wanted_order != preserve_commit_order ||
+	return pool->has_shrunk || owned.wanted_workers != apply_workers || owned.wanted_order != preserve_commit_order ||
 		pool->buffer_size != (uint32) apply_buffer_size * 1024;
 }
 

@@ -10,7 +10,7 @@
 
 typedef struct PoolWorker
 {
-	pid_t		pid;			/* 0 until it is ready */
+	pid_t		pid;			/* 0 until it is ready, and once it has left */
 	ProcNumber	process;
 	bool		idle;
 } PoolWorker;
@@ -34,6 +34,7 @@ typedef struct Pool
 	LWLock		lock;			/* for all below */
 	bool		closing;		/* only batches that close a gap go on */
 	bool		abandoned;		/* not even those */
+	bool		has_shrunk;		/* a worker has given its slot up */
 	PoolWorker	workers[MAX_APPLY_WORKERS];
 	Schedule	schedule;
 } Pool;

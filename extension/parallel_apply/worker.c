@@ -22,7 +22,6 @@
 #include "storage/proc.h"
 #include "tcop/tcopprot.h"
 #include "utils/guc.h"
-#include "utils/inval.h"
 #include "utils/memutils.h"
 
 #define IDLE_MS	1000
@@ -56,7 +55,8 @@ close_pool_at_exit(int code, Datum argument)
 
 	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
 	worker.self->idle = false;
-	begin_closing();
+	if (worker.self->pid != 0)
+		begin_closing();
 	LWLockRelease(&pool->lock);
 }
 
@@ -96,14 +96,50 @@ sleep_on_latch(uint32 wait_event)
 	return events;
 }
 
-/* Waits for a batch.  Called with the lock held, and releases it.  NULL when the pool has ended. */
+static void
+follow_reload(void)
+{
+	if (!ConfigReloadPending)
+		return;
+	ConfigReloadPending = false;
+	ProcessConfigFile(PGC_SIGHUP);
+}
+
+static bool
+others_lack_slots(void)
+{
+	bool		lack;
+
+	follow_reload();
+	StartTransactionCommand();
+	lack = spare_worker_slots() < 0;
+	CommitTransactionCommand();
+	return lack;
+}
+
+/*
+ * With the lock held, leaves a pool that goes on.  The leader cannot see to
+ * this, because it may be waiting for a lock or a long batch.
+ */
+static void
+give_slot_up(void)
+{
+	worker.self->pid = 0;
+	worker.self->idle = false;
+	pool->has_shrunk = true;
+	pool_wake(pool->leader);
+}
+
+/* Waits for a batch.  Called with the lock held, and releases it.  NULL if the worker is to exit. */
 static Batch *
 claim_batch(void)
 {
+	bool		slot_is_wanted = false;
+
 	for (;;)
 	{
 		Batch	   *batch = schedule_find_ready(&pool->schedule);
-		bool		ended = pool->abandoned;
+		bool		ended = pool->abandoned || slot_is_wanted;
 		bool		claimed;
 
 		heed_sigterm();
@@ -115,6 +151,8 @@ claim_batch(void)
 			batch->worker = (int) (worker.self - pool->workers);
 			pool_wake_for_work();
 		}
+		else if (slot_is_wanted)
+			give_slot_up();
 		LWLockRelease(&pool->lock);
 		if (claimed || ended)
 			return claimed ? batch : NULL;
@@ -123,7 +161,7 @@ claim_batch(void)
 		pgstat_report_activity(STATE_IDLE, NULL);
 		if (sleep_on_latch(apply_waits.work) & WL_TIMEOUT)
 		{
-			AcceptInvalidationMessages();
+			slot_is_wanted = others_lack_slots();
 			pgstat_report_stat(true);
 		}
 		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
@@ -310,11 +348,7 @@ work(void)
 	{
 		BatchState	outcome;
 
-		if (ConfigReloadPending)
-		{
-			ConfigReloadPending = false;
-			ProcessConfigFile(PGC_SIGHUP);
-		}
+		follow_reload();
 		outcome = run_batch(batch);
 		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
 		announce_outcome(batch, outcome);

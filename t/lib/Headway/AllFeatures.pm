@@ -42,6 +42,7 @@ sub new
 	$primary->set(synchronous_standby_names => 'standby');
 
 	my $subscriber = _new_primary('subscriber', %options);
+	$subscriber->set('pg_headway.debug_force_apply_pool' => 'on') unless $options{stock};
 	$ledger->create_tables($subscriber);
 	$subscriber->subscribe($primary, 'everything');
 

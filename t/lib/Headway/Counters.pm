@@ -10,11 +10,12 @@ use warnings FATAL => 'all';
 use PostgreSQL::Test::Cluster;
 use PostgreSQL::Test::Utils;
 
-my %counters = (
-	wal_senders => 'early_bytes',
-	double_writes => 'pages_written',
-	decoding => 'snapshots_deferred',
-	apply => 'parallel_transactions');
+my %view_of = (
+	early_bytes => 'wal_senders',
+	pages_written => 'double_writes',
+	snapshots_deferred => 'decoding',
+	inline_transactions => 'apply',
+	parallel_transactions => 'apply');
 
 sub record
 {
@@ -26,8 +27,8 @@ sub record
 	my (undef, $rows) = $node->psql(
 		'postgres',
 		join(';',
-			map { "SELECT '$counters{$_}', sum($counters{$_}) FROM headway.$_" }
-			  sort keys %counters),
+			map { "SELECT '$_', sum($_) FROM headway.$view_of{$_}" }
+			  sort keys %view_of),
 		on_error_stop => 0,
 		timeout => 5,
 		timed_out => \my $timed_out);

@@ -1,0 +1,47 @@
+# A subscriber applies from stock publishers of several releases, inline and pooled.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::Ledger;
+use Headway::Subscriber;
+use Test::More;
+
+for my $version (15, 17, 18)
+{
+	my $prefix = $version == 18 ? $ENV{STOCK_PREFIX} : "$ENV{BUILD_DIR}/postgresql-$version";
+	my $publisher = Headway::Node->new("publisher_$version", install_path => $prefix);
+
+	# allows_streaming would name settings that older releases lack.
+	$publisher->init;
+	$publisher->configure(wal_level => 'logical', max_wal_senders => 10, logical_decoding_work_mem => '64kB');
+	$publisher->start;
+	like($publisher->query('SHOW server_version'), qr/^$version\./, "the publisher is release $version");
+	my $ledger = Headway::Ledger->new($publisher);
+	$publisher->query('CREATE TABLE large (id int); CREATE PUBLICATION everything FOR ALL TABLES');
+
+	my $subscriber = Headway::Subscriber->launch("subscriber_$version", $publisher);
+	$ledger->create_tables($subscriber);
+	$subscriber->query('CREATE TABLE large (id int)');
+	$subscriber->subscribe($publisher, 'everything', name => 'subscriber');
+
+	for my $round ([qw(off on parallel)], [qw(on on parallel)], [qw(on off inline)])
+	{
+		my ($binary, $forced, $way) = @$round;
+		$subscriber->set('pg_headway.debug_force_apply_pool' => $forced);
+		$subscriber->query("ALTER SUBSCRIPTION subscriber SET (binary = $binary)");
+		$ledger->start($publisher, clients => 8);
+		$ledger->wait_for_commits(1000);
+		$subscriber->power_cut;
+		$subscriber->start;
+		$publisher->query('INSERT INTO large SELECT generate_series(1, 5000)');
+		$ledger->wait_for_commits(1000);
+		$ledger->stop;
+		$publisher->wait_for_catchup('subscriber');
+		is($ledger->problems($subscriber), '', "$version, binary = $binary: every commit arrives once, across a power cut");
+		is($subscriber->contents('large'), $publisher->contents('large'), 'and so does a streamed one');
+		cmp_ok($subscriber->applied("${way}_transactions"), '>', 0, "with $way apply");
+	}
+	$_->stop for $subscriber, $publisher;
+}
+
+done_testing();

@@ -1,0 +1,101 @@
+/*
+ * governor_test.c
+ *		Workers get their turn when they help, and only short trials otherwise.
+ */
+#include "postgres.h"
+
+#include "parallel_apply/governor.h"
+#include "unit.h"
+
+#define STEP_US		4000
+#define RUN_US		(300 * INT64CONST(1000000))
+
+/* Microseconds that a transaction of one change takes in each state. */
+typedef struct Workload
+{
+	int64		time[LEADER_POOLED + 1];
+	bool		waits_for_reads;
+	bool		workers_find_slow_reads;
+} Workload;
+
+static void
+apply_for_one_step(Governor *governor, const Workload *workload, int64 now)
+{
+	int64		count = STEP_US / workload->time[governor->advice];
+	Effort		effort = {.elapsed = STEP_US,.transactions = count,.changes = count,.cpu = STEP_US};
+
+	if (workload->waits_for_reads)
+	{
+		effort.cpu = STEP_US / 10;
+		effort.sleeps = effort.reads = count;
+	}
+	if (governor->advice == LEADER_POOLED)
+		effort.worker_time = count * workload->time[LEADER_INLINE];
+	else if (governor->advice == LEADER_READING_AHEAD && workload->workers_find_slow_reads)
+		effort.worker_time = STEP_US;
+
+	if (governor->advice == LEADER_INLINE)
+		governor_note_inline(governor, &effort, PG_INT32_MAX, now);
+	else
+		governor_note_workers(governor, &effort, now);
+}
+
+/* Returns the thousandths of an endless backlog that go by in that state. */
+static int64
+share_of(LeaderState state, Workload workload)
+{
+	Governor	governor;
+	int64		time_in_state = 0;
+
+	governor_init(&governor);
+	for (int64 now = STEP_US; now <= RUN_US; now += STEP_US)
+	{
+		time_in_state += governor.advice == state ? STEP_US : 0;
+		apply_for_one_step(&governor, &workload, now);
+	}
+	return 1000 * time_in_state / RUN_US;
+}
+
+static void
+quick_transactions_stay_inline(void **state)
+{
+	assert_int_equal(share_of(LEADER_INLINE, (Workload) {{0, 20, 20, 10}}), 1000);
+}
+
+static void
+a_pool_that_wins_keeps_its_turn(void **state)
+{
+	assert_in_range(share_of(LEADER_POOLED, (Workload) {{0, 1000, 1000, 250}}), 990, 1000);
+}
+
+static void
+a_pool_that_loses_gets_only_trials(void **state)
+{
+	assert_in_range(share_of(LEADER_POOLED, (Workload) {{0, 500, 500, 1000}}), 1, 10);
+}
+
+static void
+slow_reads_are_read_ahead(void **state)
+{
+	assert_in_range(share_of(LEADER_READING_AHEAD, (Workload) {{0, 1000, 250, 1000}, true, true}), 990, 1000);
+}
+
+static void
+reading_that_finds_nothing_gets_only_trials(void **state)
+{
+	assert_in_range(share_of(LEADER_READING_AHEAD, (Workload) {{0, 1000, 1000, 1000}, true, false}), 1, 10);
+}
+
+int
+main(void)
+{
+	const struct CMUnitTest tests[] = {
+		cmocka_unit_test(quick_transactions_stay_inline),
+		cmocka_unit_test(a_pool_that_wins_keeps_its_turn),
+		cmocka_unit_test(a_pool_that_loses_gets_only_trials),
+		cmocka_unit_test(slow_reads_are_read_ahead),
+		cmocka_unit_test(reading_that_finds_nothing_gets_only_trials),
+	};
+
+	return cmocka_run_group_tests(tests, NULL, NULL);
+}
