@@ -1,13 +1,14 @@
 \set ECHO none
 \i pgtap.sql
 
-SELECT plan(8);
+SELECT plan(9);
 
 SELECT columns_are('headway', 'wal_senders',
     ARRAY['pid', 'early_bytes', 'buffer_read_bytes', 'file_read_bytes', 'sends_early', 'held',
           'waiting_for_quorum', 'standby_protects_pages', 'stats_reset']);
 SELECT columns_are('headway', 'wal_receiver',
     ARRAY['synced_lsn', 'confirmed_lsn', 'published_lsn', 'replay_limit', 'early_bytes', 'bytes_discarded', 'stats_reset']);
+SELECT columns_are('headway', 'early_send', ARRAY['commits', 'standby_wait_ms', 'wait_saved_ms', 'stats_reset']);
 SELECT results_eq($$SELECT name, boot_val, context FROM pg_settings
                     WHERE name IN ('pg_headway.early_send', 'pg_headway.hold_async_senders') ORDER BY 1$$,
                   $$VALUES ('pg_headway.early_send', 'off', 'sighup'), ('pg_headway.hold_async_senders', 'off', 'sighup')$$,
@@ -23,7 +24,7 @@ SELECT throws_ok('TABLE headway.wal_senders', '42501', NULL, 'others may not rea
 RESET ROLE;
 GRANT pg_monitor TO regress_early_user;
 SET ROLE regress_early_user;
-SELECT lives_ok('SELECT FROM headway.wal_senders, headway.wal_receiver', 'a monitor may');
+SELECT lives_ok('SELECT FROM headway.wal_senders, headway.wal_receiver, headway.early_send', 'a monitor may');
 RESET ROLE;
 DROP ROLE regress_early_user;
 

@@ -57,8 +57,9 @@ $primary->start_segment($standby);
 $primary->commit_unflushed('short', $standby);
 $flushed = $primary->lsn('flush');
 my $long = $primary->in_background("SELECT pg_logical_emit_message(false, '', repeat('x', 300000), true)");
-$standby->wait_until("SELECT synced_lsn - '$flushed' >= 65536 FROM headway.wal_receiver");
-is($standby->query("SELECT synced_lsn - '$flushed' FROM headway.wal_receiver"), 65536, 'the lead is a sixteenth of a segment');
+my $lead = "synced_lsn - '$flushed' + ('$flushed'::pg_lsn - '0/0') % 8192";
+$standby->wait_until("SELECT $lead >= 65536 FROM headway.wal_receiver");
+is($standby->query("SELECT $lead FROM headway.wal_receiver"), 65536, 'the lead is a sixteenth of a segment, in whole pages');
 $primary->finish_commits;
 $long->finish;
 

@@ -74,6 +74,22 @@ $primary->start;
 standbys_follow('a damaged padding flag', $dead_end);
 
 $dead_end = lose_wal();
+unlink $flag;
+$primary->start;
+standbys_follow('a lost padding flag', $dead_end);
+
+# One page image, for a hint bit, would complete a segment that was padded to its last page.
+$primary->query('TRUNCATE t');
+$primary->start_segment($standby);
+$primary->query("SELECT pg_logical_emit_message(true, '', repeat('x', 980000))");
+$primary->commit_unflushed('lost', $standby);
+$primary->lose_unflushed;
+$primary->start;
+cmp_ok($primary->query("SELECT 1048576 - (pg_current_wal_insert_lsn() - '0/0') % 1048576"),
+	'>', 16384, 'padding near the end of a segment leaves room');
+standbys_follow('after that padding', 0);
+
+$dead_end = lose_wal();
 $primary->inject_fault(path => 'pg_wal/*', on => 'write', action => 'full');
 $standby->inject_fault(path => 'pg_wal/*', on => 'write', action => 'full');
 $standby->restart;
@@ -129,6 +145,7 @@ for my $stalled (0, 1)
 
 for my $damage (
 	[ 'is damaged', sub { overwrite($limit_file, 20, 'rot') } ],
+	[ 'is missing', sub { unlink $limit_file } ],
 	[ 'belongs to another cluster', sub { restamp_state_file($limit_file, 'cluster') } ],
 	[ 'has the format of another', sub { restamp_state_file($limit_file, 'version') } ])
 {

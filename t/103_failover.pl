@@ -174,8 +174,8 @@ sub rejoins
 	$primary->lose_unflushed;
 	$standby->stop;
 	$standby->configure(recovery_target_lsn => $target, recovery_target_action => 'promote');
-	$standby->start_and_settle;
-	$standby->promote;
+	$standby->start;
+	$standby->wait_until('SELECT NOT pg_is_in_recovery()');
 	is($standby->rows, 'before', 'a recovery target inside unconfirmed WAL is honoured');
 	$standby->stop;
 }

@@ -77,6 +77,63 @@ for my $restarted (0, 1)
 	};
 }
 
+subtest 'catching up to a recovery target, as pg_auto_failover does' => sub {
+	my ($primary, $leader, $chosen) = Headway::EarlySender->launch_cluster(2);
+	$chosen->stop;
+	$primary->commit_unconfirmed('acknowledged', $leader);
+	$_->power_cut(loss => 100) for $primary, $leader;
+	$leader->start_and_settle;
+	my $target = $leader->query('SELECT pg_last_wal_receive_lsn()');
+	follow($chosen, $leader);
+	$chosen->configure(recovery_target_lsn => $target);
+	for my $when ('when the WAL arrives', 'and after a power cut')
+	{
+		$chosen->power_cut(loss => 100) if $when =~ /cut/;
+		$chosen->start;
+		$chosen->wait_until("SELECT pg_last_wal_replay_lsn() >= '$target'");
+		is($chosen->rows, 'acknowledged', "replay reaches the target, $when");
+	}
+	$chosen->promote;
+	like($chosen->timeline_history(2), qr/\tshared up to /, 'the promotion records where the histories part');
+	$_->stop('immediate') for $leader, $chosen;
+};
+
+for my $restores (0, 1)
+{
+	subtest 'a leader that delays replay, and has ' . ($restores ? 'restored its last segment' : 'restarted') => sub {
+		my $archive = PostgreSQL::Test::Utils::tempdir();
+		my ($primary, $leader, $chosen) = Headway::EarlySender->launch_cluster(2);
+		$chosen->stop;
+		my $link = $leader->link_to($primary);
+		$primary->wait_until_early($leader);
+		$leader->set(recovery_min_apply_delay => '1h');
+		$primary->commit_unflushed('acknowledged', $leader);
+		$link->cut if $restores;
+		$primary->finish_commits;
+		my $acknowledged = $leader->received;
+		if ($restores)
+		{
+			my $segment = $primary->query('SELECT pg_walfile_name(pg_switch_wal())');
+			copy($primary->data_dir . "/pg_wal/$segment", $archive) or die $!;
+			$primary->power_cut;
+			$leader->set(restore_command => "cp $archive/%f %p");
+		}
+		else
+		{
+			$primary->stop;
+			$leader->restart;
+		}
+		$leader->wait_until("SELECT wait_event = 'RecoveryApplyDelay' FROM pg_stat_activity WHERE backend_type = 'startup'");
+		cmp_ok($leader->received, '>=', $acknowledged, 'reports all that it has acknowledged');
+
+		$chosen->start;
+		catch_up($chosen, $leader);
+		$chosen->promote;
+		is($chosen->rows, 'acknowledged', 'and passes it on');
+		$_->stop('immediate') for $leader, $chosen;
+	};
+}
+
 subtest 'dead WAL that was passed on' => sub {
 	my ($primary, $leader) = Headway::EarlySender->launch_cluster(1);
 	my $follower = $leader->new_standby('follower');
@@ -138,18 +195,29 @@ subtest 'dead WAL replaces no other' => sub {
 	$_->stop('immediate') for $dead, $current;
 };
 
-subtest 'a standby that missed a promotion' => sub {
-	my ($primary, $dead, $promoted) = Headway::EarlySender->launch_cluster(2);
-	my $link = $promoted->link_to($primary);
-	$link->cut;
-	$primary->commit_unflushed($primary->noise(32000), $dead);
-	$primary->lose_unflushed;
-	$promoted->promote;
-	cmp_ok(
-		$promoted->query("SELECT pg_current_wal_flush_lsn() - '0/0'"),
-		'>', $dead->received, 'cannot outrank the new timeline with dead WAL');
-	$_->stop('immediate') for $dead, $promoted;
-};
+for my $way ('takes no early WAL', 'starts without standby.signal')
+{
+	subtest "a standby that missed the promotion of one that $way" => sub {
+		my ($primary, $dead, $promoted) = Headway::EarlySender->launch_cluster(2);
+		$way =~ /signal/ ? $promoted->stop : $promoted->set('pg_headway.early_send' => 'off');
+		$primary->wait_until('SELECT count(*) = 1 FROM headway.wal_senders WHERE sends_early');
+		$primary->commit_unflushed($primary->noise(32000), $dead);
+		$primary->lose_unflushed;
+		if ($way =~ /signal/)
+		{
+			unlink $promoted->data_dir . '/standby.signal';
+			$promoted->start;
+		}
+		else
+		{
+			$promoted->promote;
+		}
+		cmp_ok(
+			$promoted->query("SELECT pg_current_wal_flush_lsn() - '0/0'"),
+			'>', $dead->received, 'cannot outrank the new primary with dead WAL');
+		$_->stop('immediate') for $dead, $promoted;
+	};
+}
 
 subtest 'segments recycled from an abandoned timeline' => sub {
 	my ($primary, $first, $second) = Headway::EarlySender->launch_cluster(2);

@@ -12,10 +12,12 @@ use Test::More;
 for my $call (
 	'SELECT pg_promote()',
 	'BEGIN; SELECT count(*) FROM t \gset' . "\nSELECT promote(); COMMIT",
-	"SET default_transaction_isolation = 'repeatable read'; SELECT pg_promote()")
+	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); COMMIT',
+	'SELECT pg_promote(), row_count()')
 {
 	my ($primary, $standby) = Headway::EarlySender->launch_cluster(1, max_standby_archive_delay => -1, max_standby_streaming_delay => -1);
-	$primary->query("INSERT INTO t VALUES ('removed'); CREATE FUNCTION promote() RETURNS bool LANGUAGE sql RETURN pg_promote()");
+	$primary->query("INSERT INTO t VALUES ('removed'); CREATE FUNCTION promote() RETURNS bool LANGUAGE sql RETURN pg_promote();
+		CREATE FUNCTION row_count() RETURNS bigint LANGUAGE sql STABLE RETURN (SELECT count(*) FROM t)");
 	$primary->wait_for_catchup($standby);
 
 	# The unconfirmed WAL removes a row that every snapshot on the standby can see.
@@ -26,7 +28,14 @@ for my $call (
 	my $report = $standby->in_background('SELECT pg_sleep(3600) FROM t');
 	$standby->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
 
-	is($standby->query($call), 't', 'neither its own snapshot nor a long query holds up ' . $call =~ s/\n/ /r);
+	if ($call =~ /row_count/)
+	{
+		like($standby->error_of($call), qr/cannot read a table with a snapshot from before/, 'the released snapshot gives no wrong answer');
+	}
+	else
+	{
+		is($standby->query($call), 't', 'neither its own snapshot nor a long query holds up ' . $call =~ s/\n/ /r);
+	}
 	ok(!$report->finish, 'the query is cancelled, so there was a conflict');
 	is($standby->rows, 'last', 'all is replayed');
 	$standby->stop('immediate');
@@ -52,14 +61,14 @@ for my $case ([ 'no trace', 0, 1 ], [ 'WAL that the primary kept', 1, 0 ], [ 'WA
 		$standby->start_and_settle;
 		like(
 			$standby->query("SELECT detail FROM headway.status WHERE feature = 'early_send'"),
-			$reaches_disk ? qr/promotion was interrupted/ : qr/not streaming|does not offer/,
+			$reaches_disk ? qr/promotion that was interrupted/ : qr/not streaming|does not offer/,
 			'the status says whether replay passed the limit');
 		$primary->configure(synchronous_standby_names => '');
 		$primary->start;
 		$primary->query("INSERT INTO t VALUES ('later')");
 		if ($reaches_disk && $is_lost)
 		{
-			$standby->wait_for_log(qr/cannot follow this server after an interrupted promotion/, $offset);
+			$standby->wait_for_log(qr/cannot follow this server after replaying unconfirmed WAL/, $offset);
 			$standby->promote;
 			is($standby->rows, 'unconfirmed', 'the standby refuses to follow, and can finish its promotion');
 			like($standby->timeline_history(2), qr/\tshared up to /, 'which records where the histories part');

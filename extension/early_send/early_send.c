@@ -27,7 +27,7 @@ static const char *
 why_not_on_standby(void)
 {
 	if (standby_wal().state == LIMIT_OVERRUN)
-		return "A promotion was interrupted. Let this standby follow a server that has the WAL which it replayed, or promote it again.";
+		return "Unconfirmed WAL was replayed, for a recovery target or a promotion that was interrupted. Let this standby follow a server that has that WAL, or promote it.";
 	if (!WalRcvStreaming())
 		return "This standby is not streaming. Check \"primary_conninfo\" and the server log.";
 	if (receiver->upstream == UPSTREAM_SILENT)
@@ -87,6 +87,7 @@ early_send_init(void)
 	sender_state_init();
 	sender_init();
 	hold_init();
+	savings_init();
 	padding_init();
 	limit_init();
 	receiver_init();

@@ -12,6 +12,7 @@
  * sender.c			what a walsender sends next, and when it confirms it
  * wal_reads.c		reads WAL that may be only in wal_buffers
  * hold.c			keeps asynchronous senders behind the quorum
+ * savings.c			headway.early_send: the commit wait that is saved
  * padding.c		after a crash, skips the positions that standbys may hold
  *
  * The receiving side, in standby.h:
@@ -22,6 +23,7 @@
  * copies.c			keeps unconfirmed WAL out of base backups and rewinds
  * replay.c			the startup process: the limit, the archive, timelines
  * promotion.c		replays unconfirmed WAL for a promotion
+ * promoting_session.c	keeps pg_promote()'s snapshot out of that replay's way
  */
 #ifndef EARLY_SEND_H
 #define EARLY_SEND_H

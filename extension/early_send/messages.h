@@ -68,6 +68,14 @@ last_page_start(XLogRecPtr position, uint32 segment_size)
  * How far a primary that has flushed up to the position may send.  It sends
  * nothing early in a segment of which nothing is flushed, because after a
  * crash it would have to begin that segment only to pad it.
+ *
+ * Near the segment's end it leads by half of the room that is left.  The
+ * padding then leaves a restarted primary the other half, before it needs a
+ * new file and archives this one.
+ *
+ * The bound never falls as the position grows, which the padding relies on.  It
+ * is a page boundary, because replay expects a record to be cut nowhere else.
+ * lead is a whole number of pages.
  */
 static inline XLogRecPtr
 early_bound(XLogRecPtr flushed, uint32 lead, uint32 segment_size)
@@ -76,7 +84,7 @@ early_bound(XLogRecPtr flushed, uint32 lead, uint32 segment_size)
 
 	if (flushed % segment_size == 0 || flushed >= last_page)
 		return flushed;
-	return Min(flushed + lead, last_page);
+	return Min(flushed - flushed % XLOG_BLCKSZ + lead, TYPEALIGN64(XLOG_BLCKSZ, last_page - (last_page - flushed) / 2));
 }
 
 /* Both return NULL, or what is wrong; the stream then stays as it was. */

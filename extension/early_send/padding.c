@@ -118,13 +118,13 @@ padding_request(void)
 	padding->owed.lead = Max(padding->owed.lead, early_lead());
 }
 
-/* Needless padding does no harm, so a stale or unreadable flag counts too. */
+/* Needless padding does no harm, so a stale or unreadable flag counts too, as does the guard of a lost one. */
 static void
 load_flag(const ControlFileData *control)
 {
 	FlagFile	flag = {0};
 
-	padding->may_exist = state_file_read(&flag_kind, &flag) != STATE_MISSING;
+	padding->may_exist = state_file_read(&flag_kind, &flag) != STATE_MISSING || state_file_is_guarded(&flag_kind);
 	if (!padding->may_exist)
 		return;
 	padding->owed.lead = flag.lead != 0 ? flag.lead : wal_segment_size;
@@ -151,6 +151,9 @@ write_padding(const ControlFileData *control)
 	XLogRecPtr	start = GetXLogInsertEndRecPtr();
 	XLogRecPtr	target = early_bound(start, padding->owed.lead, wal_segment_size);
 
+	/* Release 0.1.0 sent all the way to the last page. */
+	if (padding->owed.lead == wal_segment_size && start < target)
+		target = last_page_start(start, wal_segment_size);
 	for (XLogRecPtr at = start; at < target; at = GetXLogInsertEndRecPtr())
 		insert_noop(at, Min(target, at + MAX_RECORD_BYTES));
 	if (start < target)

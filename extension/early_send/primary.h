@@ -73,6 +73,12 @@ extern void hold_end_logical_stream(XLogRecPtr wanted, XLogRecPtr flushed);
 extern XLogRecPtr hold_decoding_limit(void);
 extern void hold_wake_senders(void);
 
+/* savings.c */
+extern void savings_init(void);
+extern void savings_note_sent(XLogRecPtr end);
+extern void savings_note_reply(void);
+extern void savings_commit_waits(int mode);
+
 /* padding.c */
 extern void padding_init(void);
 extern uint32 early_lead(void);

@@ -8,18 +8,13 @@
 #include "headway.h"
 
 #include "access/timeline.h"
-#include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xlogrecovery.h"
-#include "miscadmin.h"
 #include "primary.h"
 #include "standby.h"
-#include "storage/proc.h"
 #include "storage/standby.h"
 #include "utils/guc.h"
-#include "utils/rel.h"
-#include "utils/snapmgr.h"
 #include "wal_scan.h"
 
 /* How long a query that conflicts with the unconfirmed WAL may delay the promotion. */
@@ -27,47 +22,6 @@
 
 /* Where replay stood when the promotion began. */
 static XLogRecPtr replayed_before = InvalidXLogRecPtr;
-
-/* Does a running statement or a cursor of this session have a user's relation open? */
-static bool
-session_reads_table(void)
-{
-	LockData   *locks = GetLockStatusData();
-	bool		reads = false;
-
-	for (int i = 0; i < locks->nelements && !reads; i++)
-	{
-		const LockInstanceData *lock = &locks->locks[i];
-		Relation	relation;
-
-		if (lock->pid != MyProcPid || lock->locktag.locktag_type != LOCKTAG_RELATION ||
-			lock->locktag.locktag_field2 < FirstNormalObjectId)
-			continue;
-		relation = RelationIdGetRelation(lock->locktag.locktag_field2);
-		if (relation == NULL)
-			continue;
-
-		/* One of the references is this function's. */
-		reads = relation->rd_refcnt > 1;
-		RelationClose(relation);
-	}
-	return reads;
-}
-
-/*
- * In the session that calls pg_promote().  The unconfirmed WAL may remove rows
- * that the call's snapshot can see, and replay would then cancel the very call
- * that waits for it.  So the session stops advertising that snapshot, unless
- * it has a use for it.
- */
-void
-promotion_release_snapshot(void)
-{
-	if (standby_wal().state == LIMIT_NONE || (IsolationUsesXactSnapshot() && IsTransactionBlock()) || session_reads_table())
-		return;
-	InvalidateCatalogSnapshot();
-	MyProc->xmin = InvalidTransactionId;
-}
 
 /* Lets replay read the unconfirmed WAL, if there is any.  replayed is the end of a record. */
 void
@@ -94,15 +48,32 @@ promotion_begin(XLogRecPtr replayed)
 		SetConfigOption("max_standby_archive_delay", CppAsString2(CONFLICT_GRACE_MS), PGC_SIGHUP, PGC_S_OVERRIDE);
 }
 
+/*
+ * An operator who names a position in the unconfirmed WAL as the recovery
+ * target has begun a failover to it.  pg_auto_failover does so, and promotes
+ * only when replay has got there.  Returns whether the limit has moved.
+ */
+bool
+promotion_open_target(void)
+{
+	StandbyWal	wal = standby_wal();
+
+	if (recoveryTarget != RECOVERY_TARGET_LSN || recoveryTargetLSN <= limit_of_replay(&wal) || recoveryTargetLSN > wal.end)
+		return false;
+	ereport(LOG,
+			errmsg("replaying the WAL after %X/%X, which the primary has not confirmed, up to the recovery target",
+				   LSN_FORMAT_ARGS(wal.confirmed)));
+	limit_overrun();
+	return true;
+}
+
 /* Recovery has read all that it may, and is about to end.  Returns whether it should read again. */
 bool
 promotion_at_end_of_wal(void)
 {
-	LimitState	state = standby_wal().state;
+	StandbyState	state = standby_wal().state;
 	XLogRecPtr	replayed = GetXLogReplayRecPtr(NULL);
 
-	if (ArchiveRecoveryRequested && early_send)
-		padding_request();
 	if (state == LIMIT_NONE || state == LIMIT_PROMOTING || replayed == InvalidXLogRecPtr)
 		return false;
 	XLogShutdownWalRcv();
@@ -121,15 +92,11 @@ is_confirmed(XLogReaderState *record, void *confirmed)
  * The old primary may lose the WAL after it and write other WAL there, so
  * pg_rewind must go back that far.
  */
-void
-promotion_record_shared_wal(char **reason)
+static void
+record_shared_wal(StandbyWal wal, char **reason)
 {
-	StandbyWal	wal = standby_wal();
 	XLogRecPtr	start = replayed_before;
 	XLogRecPtr	shared;
-
-	if (wal.state != LIMIT_PROMOTING && wal.state != LIMIT_OVERRUN)
-		return;
 
 	/* After an interrupted promotion, replay had passed the limit already. */
 	if (start == InvalidXLogRecPtr || start > wal.confirmed)
@@ -137,4 +104,17 @@ promotion_record_shared_wal(char **reason)
 	shared = wal_scan(start, readTimeLineHistory(recoveryTargetTLI), is_confirmed, &wal.confirmed);
 	shared = Min(shared, wal.confirmed);
 	*reason = psprintf(HISTORY_SHARED_FORMAT "; %s", LSN_FORMAT_ARGS(shared), *reason);
+}
+
+/* A new timeline begins, however recovery has ended. */
+void
+promotion_branching(char **reason)
+{
+	StandbyWal	wal = standby_wal();
+
+	/* Another standby may hold WAL that the primary lost, even if this one holds none. */
+	if (early_send || receiver->was_offered_early || wal.state != LIMIT_NONE)
+		padding_request();
+	if (wal.state == LIMIT_PROMOTING || wal.state == LIMIT_OVERRUN)
+		record_shared_wal(wal, reason);
 }

@@ -193,7 +193,10 @@ static void
 take_hello(const Message *message)
 {
 	if (message->version == EARLY_SEND_PROTOCOL)
+	{
 		receiver->upstream = (message->flags & HELLO_SENDS_EARLY) ? UPSTREAM_SENDS_EARLY : UPSTREAM_SENDS_FLUSHED;
+		receiver->was_offered_early |= receiver->upstream == UPSTREAM_SENDS_EARLY;
+	}
 	else
 		ereport(LOG,
 				errmsg("not using early send: the primary speaks version %u of its protocol, and this server version %d",
@@ -262,6 +265,10 @@ before_sleep(WalReceiverConn *handle)
 		status.flags = prepare_for_early_wal() ? STATUS_TAKES_EARLY : 0;
 	else if (connection.has_heard && connection.stream.confirmed == connection.stream.received)
 		limit_lift_if_idle(ERROR);
+
+	/* A primary soon confirms what it sends.  A standby that passes WAL on has lost its primary. */
+	if (receiver->upstream == UPSTREAM_SENDS_FLUSHED && promotion_open_target())
+		XLogWalRcvPublish(standby_wal().overrun, connection.timeline);
 
 	status.protection = headway_own_protection();
 	if (!connection.stream.greeted ||

@@ -11,6 +11,7 @@
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xlogrecovery.h"
+#include "primary.h"
 #include "standby.h"
 #include "wal_scan.h"
 
@@ -83,8 +84,9 @@ find_end_of_wal(XLogRecPtr start)
 	list_free_deep(history);
 }
 
+/* Finds the end of WAL again, after a change of the timeline or of the files. */
 static void
-timeline_chosen(void)
+find_end_again(void)
 {
 	XLogRecPtr	replayed = GetXLogReplayRecPtr(NULL);
 
@@ -93,18 +95,37 @@ timeline_chosen(void)
 		find_end_of_wal(replayed);
 }
 
+/* Lets followers fetch the confirmed WAL that replay has yet to reach. */
+static void
+publish_found_wal(void)
+{
+	StandbyWal	wal = standby_wal();
+
+	if (StandbyMode || wal.state != LIMIT_NONE)
+		XLogWalRcvPublish(Min(wal.confirmed, wal.end), wal.timeline);
+}
+
+/* The archive's copy may hold the commits that were unconfirmed, and replay may be slow to get there. */
+static void
+segment_restored(XLogSegNo segment, TimeLineID timeline)
+{
+	if (!limit_restored(segment, timeline))
+		return;
+	find_end_again();
+	publish_found_wal();
+}
+
 /* Elections and followers need the end of WAL before replay has got there. */
 static void
 at_start(const ControlFileData *control)
 {
 	bool		is_backup = control->backupStartPoint != InvalidXLogRecPtr;
 	XLogRecPtr	start = is_backup ? control->checkPoint : Max(control->checkPoint, control->minRecoveryPoint);
-	StandbyWal	wal = standby_wal();
 
 	/* Without a signal file, this start is itself a promotion. */
 	if (!ArchiveRecoveryRequested)
 	{
-		if (wal.state != LIMIT_NONE)
+		if (standby_wal().state != LIMIT_NONE)
 			promotion_begin(start);
 		return;
 	}
@@ -113,16 +134,21 @@ at_start(const ControlFileData *control)
 	if (WalRcvStreaming())
 		return;
 	find_end_of_wal(start);
-	wal = standby_wal();
-	if (wal.state != LIMIT_NONE)
-		XLogWalRcvPublish(Min(wal.confirmed, wal.end), wal.timeline);
+	promotion_open_target();
+	publish_found_wal();
 }
 
 static void
 at_stage(ServerStage stage, const ControlFileData *control)
 {
 	if (stage == STAGE_BEFORE_INIT)
+	{
 		limit_load(control);
+
+		/* A standby may be promoted by this very start, with no new timeline. */
+		if (early_send && (control->state == DB_IN_ARCHIVE_RECOVERY || control->state == DB_SHUTDOWNED_IN_RECOVERY))
+			padding_request();
+	}
 	else if (stage == STAGE_BEFORE_REDO)
 		at_start(control);
 	else if (stage == STAGE_BEFORE_OPEN && standby_wal().state != LIMIT_NONE)
@@ -133,13 +159,13 @@ at_stage(ServerStage stage, const ControlFileData *control)
 
 const WalReplayHooks replay_hooks = {
 	.may_restore = may_restore,
-	.restored = limit_restored,
+	.restored = segment_restored,
 	.page_limit = page_limit,
 	.checkpoint_replayed = limit_sync,
-	.timeline_chosen = timeline_chosen,
-	.promote_called = promotion_release_snapshot,
+	.timeline_chosen = find_end_again,
+	.promote_called = release_snapshot_for_promotion,
 	.end_of_wal = promotion_at_end_of_wal,
-	.branching = promotion_record_shared_wal,
+	.branching = promotion_branching,
 };
 
 void

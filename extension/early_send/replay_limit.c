@@ -117,13 +117,13 @@ file_contents(const StandbyWal *wal)
  * first, and durably.  If that fails below ERROR, nothing changes.
  */
 static bool
-change_state(StandbyWal wal, LimitState state, int elevel)
+change_state(StandbyWal wal, StandbyState state, int elevel)
 {
-	LimitState	old_state PG_USED_FOR_ASSERTS_ONLY = shared->wal.state;
+	StandbyState	old_state PG_USED_FOR_ASSERTS_ONLY = shared->wal.state;
 	LimitFile	file;
 
 	Assert(state != LIMIT_PROMOTING || old_state != LIMIT_NONE);
-	Assert(state != LIMIT_OVERRUN || old_state == LIMIT_OVERRUN);
+	Assert(state != LIMIT_OVERRUN || old_state != LIMIT_NONE);
 	Assert(old_state != LIMIT_PROMOTING || state == LIMIT_NONE);
 	Assert(state == LIMIT_NONE || (wal.timeline != 0 && wal.written >= wal.confirmed));
 
@@ -143,9 +143,19 @@ change_state(StandbyWal wal, LimitState state, int elevel)
 }
 
 bool
-limit_set_state(LimitState state, int elevel)
+limit_set_state(StandbyState state, int elevel)
 {
 	return change_state(shared->wal, state, elevel);
+}
+
+/* Lets replay go to the end of the unconfirmed WAL, while this server is still a standby. */
+void
+limit_overrun(void)
+{
+	StandbyWal	wal = shared->wal;
+
+	wal.overrun = wal.end;
+	change_state(wal, LIMIT_OVERRUN, ERROR);
 }
 
 /* Overwrites the file without a sync.  After a failure or a crash it has an older limit, which is as true. */
@@ -206,7 +216,7 @@ limit_load(const ControlFileData *control)
 	/* A start without standby.signal replays all WAL, and does not record how far it got. */
 	bool		replayed_all = file.promoting && control->state == DB_IN_CRASH_RECOVERY;
 
-	if (verdict == STATE_MISSING)
+	if (verdict == STATE_MISSING && !state_file_is_guarded(&limit_kind))
 		return;
 	if (!(ran_as_standby(control) || replayed_all) || control->minRecoveryPointTLI > file.timeline)
 	{
@@ -377,9 +387,9 @@ limit_prepare_write(XLogRecPtr start, const char *data, size_t length, XLogRecPt
 	if (difference < to && wal.state == LIMIT_OVERRUN && difference < wal.overrun)
 		ereport(ERROR,
 				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("cannot follow this server after an interrupted promotion"),
-				errdetail("The promotion replayed WAL at %X/%X that the upstream server does not have.", LSN_FORMAT_ARGS(difference)),
-				errhint("Promote this standby again, or rebuild it from the current primary."));
+				errmsg("cannot follow this server after replaying unconfirmed WAL"),
+				errdetail("An interrupted promotion or a recovery target replayed WAL at %X/%X that the upstream server does not have.", LSN_FORMAT_ARGS(difference)),
+				errhint("Promote this standby, or rebuild it from the current primary."));
 	if (difference < to)
 		limit_discard_from(difference);
 
@@ -434,19 +444,22 @@ limit_confirm(TimeLineID timeline, XLogRecPtr confirmed)
 		store_lazily(&wal);
 }
 
-/* The archive's copy of a segment has replaced the local file, or supersedes it. */
-void
+/*
+ * The archive's copy of a segment has replaced the local file, or supersedes
+ * it.  Returns whether that has lifted the limit.
+ */
+bool
 limit_restored(XLogSegNo segment, TimeLineID timeline)
 {
 	StandbyWal	wal = shared->wal;
 
 	if (wal.state != LIMIT_ENFORCED || segment < wal.confirmed / wal_segment_size)
-		return;
+		return false;
 	if (timeline != wal.timeline)
 		limit_discard_from(InvalidXLogRecPtr);
 
 	wal = shared->wal;
 	wal.end = Min(wal.end, wal.confirmed);
 	wal.generation++;
-	change_state(wal, LIMIT_NONE, ERROR);
+	return change_state(wal, LIMIT_NONE, ERROR);
 }

@@ -221,7 +221,12 @@ plan_physical(XLogRecPtr sent, XLogRecPtr flushed, TimeLineID timeline, bool his
 	client.flushed = limit = am_cascading_walsender ? Min(flushed, limit_of_cascades()) : flushed;
 	check_passed_wal(self);
 
-	hold_refresh_priority();
+	/*
+	 * A client that was sent WAL beyond the fork must not become a candidate
+	 * yet: its position would acknowledge commits of the new timeline.
+	 */
+	if (historic && sent < flushed)
+		hold_refresh_priority();
 	held = hold_applies_to_sender(stopping);
 	offers_early = early_send && !held && !historic && !am_cascading_walsender;
 	greet(offers_early);
@@ -290,6 +295,8 @@ frame(char *message, XLogRecPtr end)
 	memcpy(message + 1 + sizeof(start), &flushed, sizeof(flushed));
 	sender_count(EARLY_BYTES, end - Max(pg_ntoh64(start), client.flushed));
 	self->early_end = end;
+	if (self->state == SENDER_EARLY && MyWalSnd->sync_standby_priority > 0)
+		savings_note_sent(end);
 }
 
 static bool
@@ -314,6 +321,8 @@ after_reply(XLogRecPtr flush)
 	XLogRecPtr	own_flush;
 
 	hold_wake_senders();
+	if (MyWalSnd->sync_standby_priority > 0 && early_sender_count() > 0)
+		savings_note_reply();
 	if (MyWalSnd->kind != REPLICATION_KIND_PHYSICAL)
 		return flush;
 
@@ -334,6 +343,7 @@ after_reply(XLogRecPtr flush)
 const WalSendHooks sender_hooks = {
 	.flushing = request_sending,
 	.page_filled = page_filled,
+	.commit_waits = savings_commit_waits,
 	.plan_physical = plan_physical,
 	.plan_logical = plan_logical,
 	.decoding_limit = decoding_limit,

@@ -8,7 +8,7 @@
 #include "early_send.h"
 
 /* replay_limit.c */
-typedef enum LimitState
+typedef enum StandbyState
 {
 	/* All WAL in pg_wal is confirmed.  Only in this state is there no file. */
 	LIMIT_NONE,
@@ -20,20 +20,21 @@ typedef enum LimitState
 	LIMIT_PROMOTING,
 
 	/*
-	 * A promotion was interrupted after it had changed the data files.  Replay
-	 * goes as far as it did then.  The upstream server must repeat those very
-	 * bytes before this standby follows it any further.
+	 * A promotion is half done: it was interrupted after it had changed the
+	 * data files, or recovery_target_lsn has asked for unconfirmed WAL.  Replay
+	 * goes that far.  The upstream server must repeat those very bytes before
+	 * this standby follows it any further.
 	 */
 	LIMIT_OVERRUN,
-} LimitState;
+} StandbyState;
 
 /* What a standby knows about the end of its WAL. */
 typedef struct StandbyWal
 {
-	LimitState	state;
+	StandbyState	state;
 	TimeLineID	timeline;		/* of the last bytes */
 	XLogRecPtr	confirmed;		/* before this, WAL is confirmed and synced */
-	XLogRecPtr	overrun;		/* in LIMIT_OVERRUN, how far replay had got */
+	XLogRecPtr	overrun;		/* in LIMIT_OVERRUN, how far replay may go */
 	XLogRecPtr	end;			/* of the synced WAL, confirmed or not */
 	XLogRecPtr	written;		/* no unconfirmed byte lies beyond this */
 	uint64		generation;		/* grows when unconfirmed WAL is dropped */
@@ -52,7 +53,8 @@ extern void limit_init(void);
 extern StandbyWal standby_wal(void);
 extern XLogRecPtr limit_of_replay(const StandbyWal *wal);
 extern XLogRecPtr limit_of_cascades(void);
-extern bool limit_set_state(LimitState state, int elevel);
+extern bool limit_set_state(StandbyState state, int elevel);
+extern void limit_overrun(void);
 extern void limit_load(const ControlFileData *control);
 extern void limit_found_end(TimeLineID timeline, XLogRecPtr timeline_start, XLogRecPtr end, XLogRecPtr fork);
 extern void limit_begin_stream(TimeLineID timeline, XLogRecPtr start);
@@ -61,7 +63,7 @@ extern void limit_synced(XLogRecPtr end);
 extern void limit_confirm(TimeLineID timeline, XLogRecPtr confirmed);
 extern void limit_sync(void);
 extern void limit_discard_from(XLogRecPtr position);
-extern void limit_restored(XLogSegNo segment, TimeLineID timeline);
+extern bool limit_restored(XLogSegNo segment, TimeLineID timeline);
 extern void limit_lift_if_idle(int elevel);
 
 /* segment_bytes.c: each range lies within one segment */
@@ -80,6 +82,7 @@ typedef enum UpstreamState
 typedef struct Receiver
 {
 	UpstreamState upstream;
+	bool		was_offered_early;	/* by any upstream server since the start */
 	pg_atomic_uint64 synced;
 	pg_atomic_uint64 confirmed;
 } Receiver;
@@ -98,9 +101,12 @@ extern void replay_init(void);
 extern void find_end_of_wal(XLogRecPtr start);
 
 /* promotion.c */
-extern void promotion_release_snapshot(void);
 extern void promotion_begin(XLogRecPtr replayed);
+extern bool promotion_open_target(void);
 extern bool promotion_at_end_of_wal(void);
-extern void promotion_record_shared_wal(char **reason);
+extern void promotion_branching(char **reason);
+
+/* promoting_session.c */
+extern void release_snapshot_for_promotion(void);
 
 #endif							/* EARLY_SEND_STANDBY_H */

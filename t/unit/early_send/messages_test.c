@@ -8,6 +8,7 @@
 #include "unit.h"
 
 #define SEGMENT (1024 * 1024)
+#define LEAD (SEGMENT / 16)
 
 static Stream stream;
 
@@ -62,11 +63,23 @@ early_bytes_avoid_the_last_page(void **state)
 static void
 the_lead_is_bounded_and_stays_in_a_begun_segment(void **state)
 {
-	assert_int_equal(early_bound(SEGMENT + 40, 1000, SEGMENT), SEGMENT + 1040);
-	assert_int_equal(early_bound(SEGMENT, 1000, SEGMENT), SEGMENT);
-	assert_int_equal(early_bound(SEGMENT - XLOG_BLCKSZ - 8, 1000, SEGMENT), SEGMENT - XLOG_BLCKSZ);
-	assert_int_equal(early_bound(SEGMENT - 8, 1000, SEGMENT), SEGMENT - 8);
-	assert_int_equal(early_bound(SEGMENT + 40, SEGMENT, SEGMENT), 2 * SEGMENT - XLOG_BLCKSZ);
+	assert_int_equal(early_bound(SEGMENT + 40, LEAD, SEGMENT), SEGMENT + LEAD);
+	assert_int_equal(early_bound(SEGMENT, LEAD, SEGMENT), SEGMENT);
+	assert_int_equal(early_bound(SEGMENT - 9 * XLOG_BLCKSZ, LEAD, SEGMENT), SEGMENT - 5 * XLOG_BLCKSZ);
+	assert_int_equal(early_bound(SEGMENT - XLOG_BLCKSZ - 8, LEAD, SEGMENT), SEGMENT - XLOG_BLCKSZ);
+	assert_int_equal(early_bound(SEGMENT - 8, LEAD, SEGMENT), SEGMENT - 8);
+}
+
+static void
+the_bound_never_falls_and_cuts_only_between_pages(void **state)
+{
+	for (XLogRecPtr flushed = SEGMENT; flushed <= 2 * SEGMENT; flushed += 8)
+	{
+		XLogRecPtr	bound = early_bound(flushed, LEAD, SEGMENT);
+
+		assert_true(bound >= early_bound(flushed - 8, LEAD, SEGMENT));
+		assert_true(bound == flushed || (bound > flushed && bound % XLOG_BLCKSZ == 0));
+	}
 }
 
 static void
@@ -122,6 +135,7 @@ main(void)
 		cmocka_unit_test_setup(early_bytes_avoid_the_last_page, start_stream),
 		cmocka_unit_test_setup(gaps_repeats_and_unasked_messages_are_refused, start_stream),
 		cmocka_unit_test(the_lead_is_bounded_and_stays_in_a_begun_segment),
+		cmocka_unit_test(the_bound_never_falls_and_cuts_only_between_pages),
 		cmocka_unit_test(a_status_is_read_as_it_was_written),
 		cmocka_unit_test(fields_are_read_in_network_order),
 	};
