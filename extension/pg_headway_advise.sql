@@ -2,6 +2,7 @@
 --
 -- Run it on stock PostgreSQL 14 or later, as a member of pg_monitor, after a
 -- typical stretch of work:  psql -x -f pg_headway_advise.sql
+-- Each row has one statement, and they are in the order in which to run them.
 -- It only reads statistics.  headway.advise() is built from this query.
 
 WITH settings AS (
@@ -10,9 +11,10 @@ WITH settings AS (
            coalesce(current_setting('pg_headway.torn_page_protection', true), 'full_pages') AS protection,
            coalesce(current_setting('pg_headway.lazy_snapshots', true), 'off') <> 'off' AS lazy_snapshots,
            coalesce(current_setting('pg_headway.batch_decoded_output', true), 'off') <> 'off' AS batches,
-           coalesce(current_setting('pg_headway.apply_workers', true), '0') <> '0' AS apply_workers
+           coalesce(current_setting('pg_headway.apply_workers', true), '0')::int AS apply_workers
 ), senders AS (
-    SELECT application_name, sync_state, sent_lsn, flush_lsn,
+    -- pg_receivewal replays nothing, and takes no early WAL.
+    SELECT application_name, sync_state, replay_lsn IS NOT NULL AS replays,
            coalesce(slot_type = 'logical', false) AS logical
     FROM pg_stat_replication LEFT JOIN pg_replication_slots ON active_pid = pid
     WHERE state IN ('catchup', 'streaming') AND NOT pg_is_in_recovery()
@@ -22,6 +24,14 @@ WITH settings AS (
     SELECT wal_fpi, wal_bytes,
            least(wal_fpi * current_setting('block_size')::numeric, wal_bytes - wal_records * 80) AS image_bytes
     FROM pg_stat_wal
+), images AS (
+    -- Compression is taken to leave a third of an image.
+    SELECT wal_fpi, wal_bytes, image_bytes / wal_bytes AS share,
+           CASE WHEN current_setting('wal_compression') = 'off' THEN image_bytes / (3 * wal_bytes - 2 * image_bytes)
+                ELSE image_bytes / wal_bytes END AS share_if_compressed
+    FROM settings, wal
+    WHERE protection = 'full_pages' AND current_setting('full_page_writes')::boolean
+      AND wal_fpi >= 1000 AND wal_fpi >= wal_bytes / 50000 AND image_bytes >= wal_bytes / 2
 ), catalog AS (
     SELECT sum(CASE WHEN relid = 'pg_class'::regclass THEN n_tup_ins + n_tup_upd + n_tup_del ELSE 0 END
                + analyze_count + autoanalyze_count) AS changes
@@ -32,7 +42,7 @@ WITH settings AS (
                   string_agg(quote_ident(application_name), ', ' ORDER BY application_name)),
            'on'
     FROM settings, senders
-    WHERE NOT early_send AND NOT logical AND sync_state IN ('sync', 'quorum')
+    WHERE NOT early_send AND NOT logical AND replays AND sync_state IN ('sync', 'quorum')
       AND current_setting('fsync')::boolean AND current_setting('synchronous_commit') NOT IN ('off', 'local')
     HAVING count(*) > 0
   UNION ALL
@@ -55,12 +65,11 @@ WITH settings AS (
     HAVING count(*) > 0
   UNION ALL
     SELECT 'torn_page_protection', 'helps',
-           format('%s full-page images make up about %s%% of %s of WAL.',
-                  wal_fpi, round(100 * image_bytes / wal_bytes), pg_size_pretty(wal_bytes)),
+           format('%s full-page images make up about %s%% of %s of WAL. With wal_compression on, that is about %s%%.',
+                  wal_fpi, round(100 * share), pg_size_pretty(wal_bytes), round(100 * share_if_compressed)),
            'double_writes'
-    FROM settings, wal
-    WHERE protection = 'full_pages' AND current_setting('full_page_writes')::boolean
-      AND wal_fpi >= 1000 AND wal_fpi >= wal_bytes / 50000 AND image_bytes >= wal_bytes / 2
+    FROM images
+    WHERE share_if_compressed >= 0.5
   UNION ALL
     SELECT 'torn_page_protection', 'hurts',
            'Nothing mends a page that a power cut tears, unless the storage writes whole pages or none.',
@@ -90,9 +99,38 @@ WITH settings AS (
                   subname, last_msg_receipt_time - last_msg_send_time),
            '4'
     FROM settings, pg_stat_subscription
-    WHERE NOT apply_workers AND relid IS NULL AND last_msg_receipt_time - last_msg_send_time >= '1 s'
+    WHERE apply_workers = 0 AND relid IS NULL AND last_msg_receipt_time - last_msg_send_time >= '1 s'
+), worker_slots AS (
+    -- Double writes have two helpers.  A subscription has its apply worker and a pool.  The
+    -- launcher takes one slot, and a pool leaves those that table copies and queries need.
+    SELECT 1 + 2 * (protection = 'double_writes' OR 'torn_page_protection' = ANY (advised))::int
+           + (SELECT count(*) FROM pg_subscription WHERE subenabled)
+             * (1 + CASE WHEN 'apply_workers' = ANY (advised) THEN 4 ELSE apply_workers END)
+           + greatest(current_setting('max_sync_workers_per_subscription')::int,
+                      current_setting('max_parallel_workers_per_gather')::int) AS needed
+    FROM settings, (SELECT array_agg(setting) AS advised FROM advice) AS names
+    WHERE advised && '{torn_page_protection,apply_workers}'
+), changes (setting, effect, evidence, better_value) AS (
+    SELECT 'pg_headway.' || setting, effect, evidence, better_value FROM advice
+  UNION ALL
+    SELECT 'wal_compression', 'helps',
+           format('%s full-page images make up about %s%% of %s of WAL. Compressed, that would be about %s%%, too little for double writes.',
+                  wal_fpi, round(100 * share), pg_size_pretty(wal_bytes), round(100 * share_if_compressed)),
+           CASE WHEN 'lz4' = ANY (enumvals) THEN 'lz4' ELSE 'pglz' END
+    FROM images, pg_settings
+    WHERE name = 'wal_compression' AND share_if_compressed < 0.5
+  UNION ALL
+    SELECT 'max_worker_processes', 'helps',
+           format('This advice needs %s worker slots. The setting takes a restart; raise it on the standbys first.', needed),
+           needed::text
+    FROM worker_slots
+    WHERE needed > current_setting('max_worker_processes')::int
 )
-SELECT 'pg_headway.' || setting AS setting, effect, evidence,
-       format('ALTER SYSTEM SET pg_headway.%s = %L; SELECT pg_reload_conf();', setting, better_value) AS statement
-FROM advice
-ORDER BY 1, 2, 3;
+SELECT setting, effect, evidence, statement
+FROM (
+    SELECT 1, setting, effect, evidence, format('ALTER SYSTEM SET %s = %L;', setting, better_value) FROM changes
+  UNION ALL
+    SELECT 2, 'reload', 'helps', 'The statements above take effect with a reload.', 'SELECT pg_reload_conf();'
+    WHERE EXISTS (SELECT FROM changes)
+) AS steps (step, setting, effect, evidence, statement)
+ORDER BY step, setting, effect, evidence;

@@ -1,4 +1,4 @@
-# Prometheus alert rules for the metrics of queries.yml.
+# Prometheus alert rules for the metrics of queries.yml or pg_headway.collector.yml.
 
 groups:
   - name: pg_headway
@@ -8,7 +8,13 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "A power cut can corrupt standby {{ $labels.application_name }}. Turn double writes on there."
+          summary: "A power cut can corrupt standby {{ $labels.application_name }}. Preload pg_headway there."
+      - alert: HeadwayRecoveryUnprotected
+        expr: headway_recovery_unprotected == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} replays WAL without page images, so a power cut can corrupt it. Preload pg_headway there, and do not set torn_page_protection to off."
       - alert: HeadwayDoubleWritesInactive
         expr: headway_feature_wanted{feature="double_writes"} > headway_feature_active{feature="double_writes"}
         for: 15m
@@ -28,8 +34,8 @@ groups:
         annotations:
           summary: "Page writes often wait. Raise pg_headway.double_write_buffers or double_write_log_size."
       - alert: HeadwayApplyMostlySerial
-        expr: rate(headway_apply_serial_transactions[10m]) > rate(headway_apply_parallel_transactions[10m])
+        expr: rate(headway_apply_serial_transactions[10m]) > rate(headway_apply_parallel_transactions[10m]) + rate(headway_apply_inline_transactions[10m]) / 2
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: "Subscription {{ $labels.subname }} applies mostly serially; headway.apply has the causes."
+          summary: "Subscription {{ $labels.subname }} would gain from its pool, which cannot take most transactions; headway.apply has the causes."

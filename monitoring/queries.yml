@@ -7,6 +7,12 @@ headway_feature:
     - active: {usage: GAUGE, description: Whether it is active}
     - wanted: {usage: GAUGE, description: Whether its setting asks for it}
 
+# This one needs no extension, so it also finds a stock standby that reads an archive.
+headway_recovery:
+  query: SELECT (pg_is_in_recovery() AND NOT full_page_writes AND NOT EXISTS (SELECT FROM pg_settings WHERE name = 'pg_headway.torn_page_protection' AND setting <> 'off'))::int AS unprotected FROM pg_control_checkpoint()
+  metrics:
+    - unprotected: {usage: GAUGE, description: Whether this standby replays WAL without images and has no double writes}
+
 headway_wal_sender:
   query: SELECT application_name, pid, early_bytes, buffer_read_bytes, file_read_bytes, (CASE WHEN waiting_for_quorum THEN pg_current_wal_flush_lsn() - sent_lsn ELSE 0 END)::float8 AS held_bytes, (standby_protects_pages IS FALSE AND current_setting('full_page_writes') = 'off')::int AS standby_unprotected FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
   metrics:
@@ -25,13 +31,14 @@ headway_wal_receiver:
     - bytes_discarded: {usage: COUNTER, description: Unconfirmed WAL that the primary lost}
 
 headway_double_writes:
-  query: SELECT pages_written, pages_restored, log_bytes, log_trims, staging_waits FROM headway.double_writes
+  query: SELECT pages_written, pages_restored, log_bytes, log_trims, staging_waits, wal_bytes_saved FROM headway.double_writes
   metrics:
     - pages_written: {usage: COUNTER, description: Pages written to the log}
     - pages_restored: {usage: GAUGE, description: Pages restored at the last start}
     - log_bytes: {usage: COUNTER, description: Bytes written to the log}
     - log_trims: {usage: COUNTER, description: Syncs of data files that freed the log}
     - staging_waits: {usage: COUNTER, description: Times that staging had no room}
+    - wal_bytes_saved: {usage: COUNTER, description: The page images that stock would have logged}
 
 headway_decoding:
   query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes, messages_sent, sends FROM headway.decoding
@@ -44,10 +51,11 @@ headway_decoding:
     - sends: {usage: COUNTER, description: The batches that carried them}
 
 headway_apply:
-  query: SELECT subname, workers, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply
+  query: SELECT subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply
   metrics:
     - subname: {usage: LABEL, description: The subscription}
     - workers: {usage: GAUGE, description: The size of its pool}
+    - inline_transactions: {usage: COUNTER, description: Transactions that needed no pool}
     - parallel_transactions: {usage: COUNTER, description: Transactions that the pool applied}
-    - retries: {usage: COUNTER, description: Batches that a worker rolled back}
-    - serial_transactions: {usage: COUNTER, description: Transactions that the leader applied}
+    - retries: {usage: COUNTER, description: Merged transactions that were rolled back}
+    - serial_transactions: {usage: COUNTER, description: Transactions that the pool could not take}

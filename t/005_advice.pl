@@ -16,7 +16,7 @@ sub advice
 {
 	my ($node, $setting) = @_;
 	my $query = $node->install_path ? $script : 'SELECT * FROM headway.advise()';
-	return join "\n", grep { /^pg_headway\.$setting\|/ } split /\n/,
+	return join "\n", grep { /^(pg_headway\.)?$setting\|/ } split /\n/,
 	  $node->query("SET ROLE pg_monitor; $query");
 }
 
@@ -35,10 +35,11 @@ sub advises
 	like($row, qr/^[^|]+\|$effect\|[^|]*$evidence/, "$setting $effect");
 	return if $node->install_path;
 
-	$node->query((split /\|/, $row)[-1]);
+	command_ok([ qw(psql -X -d), $node->connstr('postgres'), '-c', (split /\|/, $row)[-1] ], 'psql -c runs its statement');
+	$node->query('SELECT statement FROM headway.advise() \gexec');
 	ok(wait_for('the advice to go', sub { !advice($node, $setting) }),
-		'and its statement settles that');
-	$node->query("ALTER SYSTEM RESET pg_headway.$setting");
+		'and \gexec settles that');
+	$node->query('ALTER SYSTEM RESET ALL');
 	$node->set;
 	return;
 }
@@ -48,7 +49,7 @@ sub new_primary
 	my ($name, %options) = @_;
 	my $node = Headway::Node->new($name, %options);
 	$node->init(allows_streaming => 'logical');
-	$node->configure(autovacuum => 'off', logical_decoding_work_mem => '64kB');
+	$node->configure(autovacuum => 'off', logical_decoding_work_mem => '64kB', max_worker_processes => 6);
 	$node->start;
 	$node->create_extension unless $options{stock};
 	return $node;
@@ -63,6 +64,13 @@ sub advice_on_standbys
 	$primary->wait_for_catchup($first);
 	no_advice($primary, $_, 'with an asynchronous standby alone')
 	  for qw(early_send hold_async_senders);
+
+	my $archiver = IPC::Run::start(
+		[ qw(pg_receivewal --synchronous -d), $primary->connstr . ' application_name=pg_receivewal', '-D', PostgreSQL::Test::Utils::tempdir ]);
+	$primary->set(synchronous_standby_names => 'pg_receivewal');
+	$primary->query('CREATE TABLE archived ()');
+	no_advice($primary, 'early_send', 'for a synchronous pg_receivewal');
+	$archiver->kill_kill;
 
 	$primary->set(synchronous_standby_names => $first->name);
 	advises($primary, 'early_send', 'helps', $first->name);
@@ -91,7 +99,10 @@ sub advice_on_images
 		CREATE TABLE wide AS SELECT i, repeat('x', 1500) FROM generate_series(1, 7500) i;
 		CHECKPOINT; SELECT pg_stat_force_next_flush()");
 	no_advice($node, $setting, 'for appends');
-	$node->query('CHECKPOINT; DELETE FROM wide WHERE i % 5 = 0; CHECKPOINT; DELETE FROM wide');
+	$node->query('CHECKPOINT; DELETE FROM wide WHERE i % 5 = 0; CHECKPOINT; DELETE FROM wide WHERE i % 5 = 1');
+	advises($node, 'wal_compression', 'helps', 'too little for double writes');
+	no_advice($node, $setting, 'where compression would do');
+	$node->query("SELECT pg_stat_reset_shared('wal'); CHECKPOINT; DELETE FROM wide");
 	advises($node, $setting, 'helps', '\d+ full-page images');
 	return if $node->install_path;
 
@@ -150,6 +161,8 @@ sub advice_on_apply
 	my $sent = $publisher->query('SELECT now()');
 	$subscriber->wait_until("SELECT now() - '$sent' > '1 s'");
 	$locks[0]->quit;
+	like(wait_for('advice on slots', sub { advice($subscriber, 'max_worker_processes') }),
+		qr/needs 8 worker slots.*max_worker_processes = '8'/, 'the slots that the advice needs are counted');
 	advises($subscriber, 'apply_workers', 'helps', 'Subscription two');
 	$locks[1]->quit;
 	$subscriber->stop;

@@ -13,7 +13,7 @@ $cluster->ledger->start($primary);
 $cluster->every_feature_runs('to be monitored');
 $cluster->ledger->stop;
 
-my %metrics;
+my (%metrics, %query_of);
 my $queries = slurp_file('monitoring/queries.yml');
 while ($queries =~ /^(\w+):\n  query: (.*)\n  metrics:\n((?:    - .*\n)+)/mg)
 {
@@ -22,12 +22,37 @@ while ($queries =~ /^(\w+):\n  query: (.*)\n  metrics:\n((?:    - .*\n)+)/mg)
 	my @answers = map { [ split /\n/, $_->query("SET ROLE exporter;\n\\pset tuples_only off\n\\pset footer off\n$query") ] } @nodes;
 	is($answers[0][0], join('|', @columns), "$name has the columns that it declares");
 	ok((grep { @$_ > 1 } @answers), 'and rows on some node');
-	$metrics{"${name}_$_"} = 1 for @columns;
+	$metrics{"${name}_$_"} = 1 for $list =~ /- (\w+): \{usage: (?!LABEL)/g;
+	$query_of{$name} = $query;
 }
-is(scalar(grep { /_feature$|_subname$|_slot_name$/ } keys %metrics), 3, 'the whole file was read');
+is(scalar keys %query_of, scalar(() = $queries =~ /^  query:/mg), 'the whole file was read');
+
+my $collector = slurp_file('monitoring/pg_headway.collector.yml');
+is_deeply({ $collector =~ /query_name: (\w+)\n +query: (.*)/g }, \%query_of, "sql_exporter's collector has the same queries");
+is_deeply([ sort $collector =~ /metric_name: (\w+)/g ], [ sort keys %metrics ], 'and the same metrics');
 
 my @used = map { /(headway_\w+)/g } slurp_file('monitoring/alerts.yml') =~ /expr: (.*)/g;
 cmp_ok(scalar @used, '>', 0, 'there are alerts');
 is_deeply([ grep { !$metrics{$_} } @used ], [], 'on metrics that exist');
+
+# The primary does not know of a standby that reads its archive.
+my $archiver = Headway::Node->new('archiver');
+$archiver->init(allows_streaming => 1, has_archiving => 1);
+$archiver->configure('pg_headway.torn_page_protection' => 'double_writes');
+$archiver->start;
+$archiver->query('CREATE ROLE exporter IN ROLE pg_monitor');
+$archiver->backup('base');
+$archiver->wait_until("SELECT current_setting('full_page_writes') = 'off'");
+$archiver->query('CHECKPOINT; CREATE TABLE marker (); SELECT pg_switch_wal()');
+is($archiver->query("SET ROLE exporter; $query_of{headway_recovery}"), 0, 'a primary is no unprotected standby');
+for my $stock (0, 1)
+{
+	my $reader = Headway::Node->new("reader_$stock", stock => $stock);
+	$reader->init_from_backup($archiver, 'base', has_restoring => 1);
+	$reader->start;
+	$reader->wait_until("SELECT to_regclass('marker') IS NOT NULL");
+	is($reader->query("CHECKPOINT; SET ROLE exporter; $query_of{headway_recovery}"),
+		$stock, 'a standby that reads the archive is ' . ($stock ? 'unprotected on stock' : 'protected by pg_headway'));
+}
 
 done_testing();

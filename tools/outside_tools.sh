@@ -36,10 +36,11 @@ build_for_server() {
 
 build_for_server pg-auto-failover pg_autoctl
 build_for_server repmgr repmgr
+"$ROOT/tools/older_servers.sh"
+"$ROOT/tools/sql_exporter.sh"
 
 from_pypi=('patroni[etcd3]>=4,<5' 'barman>=3.14,<4')
-debian_server=$(apt-cache depends postgresql | sed -n 's/.*Depends: postgresql-\([0-9]*\)$/\1/p')
-from_debian=(etcd-server prometheus prometheus-postgres-exporter postgresql-{,client-}"$debian_server")
+from_debian=(etcd-server prometheus prometheus-postgres-exporter)
 outside=$BUILD_DIR/outside
 
 if [ "$(cat "$outside/installed" 2>/dev/null)" = "${from_pypi[*]} ${from_debian[*]}" ]; then
@@ -52,8 +53,7 @@ install_all() {
 		"$outside/bin/pip" install "${from_pypi[@]}" &&
 		env -C "$outside" apt-get download "${from_debian[@]}" &&
 		find "$outside" -maxdepth 1 -name '*.deb' -print0 | xargs -0 -I{} dpkg-deb --extract {} "$outside/debian" &&
-		ln -sr "$outside"/debian/usr/bin/* "$outside/bin" &&
-		ln -sr "$outside/debian/usr/lib/postgresql/$debian_server" "$outside/postgresql"
+		ln -sr "$outside"/debian/usr/bin/* "$outside/bin"
 }
 
 rm -rf "$outside"

@@ -1,4 +1,4 @@
-# postgres_exporter serves the shipped queries, and Prometheus accepts the alerts.
+# postgres_exporter and sql_exporter serve the shipped queries, and Prometheus accepts the alerts.
 use strict;
 use warnings FATAL => 'all';
 
@@ -17,13 +17,25 @@ $cluster->ledger->start($primary);
 $cluster->every_feature_runs('to be monitored');
 $cluster->ledger->stop;
 
+my $sql_exporter_config = PostgreSQL::Test::Utils::tempdir . '/sql_exporter.yml';
+append_to_file($sql_exporter_config,
+	"target: {data_source_name: 'postgres:///postgres?sslmode=disable', collectors: [pg_headway]}\n"
+	  . "collector_files: ['$ENV{PWD}/monitoring/pg_headway.collector.yml']\n");
+my %exporters = (
+	postgres_exporter => [qw(prometheus-postgres-exporter --extend.query-path=monitoring/queries.yml)],
+	sql_exporter => [ "$ENV{BUILD_DIR}/sql_exporter/sql_exporter", "--config.file=$sql_exporter_config" ]);
+
 sub scrape
 {
-	my ($node) = @_;
+	my ($command, $node) = @_;
 	my $address = '127.0.0.1:' . PostgreSQL::Test::Cluster::get_free_port();
-	local %ENV = (PATH => $ENV{PATH}, DATA_SOURCE_NAME => 'user=exporter dbname=postgres sslmode=disable ' . $node->connstr);
-	my $exporter = IPC::Run::start(
-		[ 'prometheus-postgres-exporter', "--web.listen-address=$address", '--extend.query-path=monitoring/queries.yml' ]);
+	local %ENV = (
+		PATH => $ENV{PATH},
+		PGHOST => $node->host,
+		PGPORT => $node->port,
+		PGUSER => 'exporter',
+		DATA_SOURCE_NAME => 'dbname=postgres sslmode=disable');
+	my $exporter = IPC::Run::start([ @$command, "--web.listen-address=$address" ]);
 	my $page = eval {
 		wait_for(
 			'the exporter',
@@ -36,10 +48,13 @@ sub scrape
 	return $page // die $@;
 }
 
-my $pages = join '', map { scrape($_) } $cluster->nodes;
-like($pages, qr/^$_\{.*\} [1-9]/m, "$_ has moved")
-  for map { "headway_$_" }
-  qw(wal_sender_early_bytes wal_receiver_early_bytes double_writes_pages_written decoding_snapshots_deferred apply_parallel_transactions);
-like($pages, qr/^$_\{/m, "an alert finds $_") for slurp_file('monitoring/alerts.yml') =~ /\b(headway_\w+)/g;
+for my $name (sort keys %exporters)
+{
+	my $pages = join '', map { scrape($exporters{$name}, $_) } $cluster->nodes;
+	like($pages, qr/^$_(\{.*\})? [1-9]/m, "$name: $_ has moved")
+	  for map { "headway_$_" }
+	  qw(wal_sender_early_bytes wal_receiver_early_bytes double_writes_pages_written decoding_snapshots_deferred apply_parallel_transactions);
+	like($pages, qr/^$_\b/m, "$name: an alert finds $_") for slurp_file('monitoring/alerts.yml') =~ /\b(headway_\w+)/g;
+}
 
 done_testing();
