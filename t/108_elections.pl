@@ -93,7 +93,10 @@ subtest 'catching up to a recovery target, as pg_auto_failover does' => sub {
 		$chosen->wait_until("SELECT pg_last_wal_replay_lsn() >= '$target'");
 		is($chosen->rows, 'acknowledged', "replay reaches the target, $when");
 	}
+	$chosen->configure(recovery_target_lsn => '');
+	$chosen->restart;
 	$chosen->promote;
+	is($chosen->rows, 'acknowledged', 'and keeps the commit');
 	like($chosen->timeline_history(2), qr/\tshared up to /, 'the promotion records where the histories part');
 	$_->stop('immediate') for $leader, $chosen;
 };

@@ -91,21 +91,18 @@ $behind->start;
 fail_over_and_rejoin('after a failover');
 is($primary->name, $ahead->name, 'of equal candidates, the one with more WAL took over');
 
-# A fast-forward waits for replay to reach the other standby's received position.
-# It would wait for ever for unconfirmed WAL, so here the primary confirms all.
+# A fast-forward waits for replay to reach the other standby's received position,
+# which lies in unconfirmed WAL.
 (my $preferred, $ahead) = grep { $_ != $primary } @nodes;
 $preferred->autoctl(qw(set node candidate-priority 90));
 whole_cluster();
 leave_behind($preferred);
-$ledger->stop;
-$ledger->wait_until_settled($primary);
-$primary->query('CHECKPOINT');
-$ahead->wait_until("SELECT pg_last_wal_replay_lsn() >= '" . $primary->lsn('flush') . "'");
-$primary->power_cut;
+cut_behind_standby($primary, $ahead);
 $preferred->start;
 fail_over_and_rejoin('after a fast-forward');
 is($primary->name, $preferred->name, 'the preferred standby took over');
 ok($preferred->log_contains('Fast-forward is done'), 'after it caught up from the other');
+ok($preferred->log_contains('up to the recovery target'), 'into its unconfirmed WAL');
 
 is($_->page_problems(restart => 0), '', $_->name . ' has whole pages') for (grep { $_ != $primary } @nodes), $primary;
 
