@@ -19,7 +19,7 @@ $subscriber->both(
 	  . join '', map { "CREATE TABLE t$_ (id int PRIMARY KEY);" } 1 .. 40);
 $publisher->query('CREATE TABLE tree (part int, id int, PRIMARY KEY (part, id))');
 $subscriber->query(
-	"ALTER TABLE slow ADD CHECK (public.slow(3)); ALTER TABLE t ALTER value TYPE varchar(9), ALTER value SET NOT NULL;
+	"ALTER TABLE slow ADD CHECK (public.slow(3 + 0 * id)); ALTER TABLE t ALTER value TYPE varchar(9), ALTER value SET NOT NULL;
 	CREATE TABLE tree (part int, id int, PRIMARY KEY (part, id)) PARTITION BY LIST (part);"
 	  . join('', map { "CREATE TABLE tree_$_ PARTITION OF tree FOR VALUES IN ($_);" } 0 .. 29)
 	  . 'CREATE ROLE before SUPERUSER LOGIN');
@@ -163,6 +163,21 @@ for my $streaming (qw(off parallel))
 	$subscriber->set_disk();
 	cmp_ok($subscriber->applied('read_ahead_changes'), '>', 0, "streaming = $streaming: workers read ahead of a large transaction");
 	is_equal('big', 'which is applied');
+}
+
+# The streamed transaction holds a unique value, and its worker waits for the leader.
+{
+	$subscriber->query('ALTER SUBSCRIPTION subscriber SET (disable_on_error = off); CREATE UNIQUE INDEX clash ON t (value) WHERE id > 5000');
+	$subscriber->set(exit_on_error => 'off', deadlock_timeout => '200ms');
+	my $streamed = $publisher->background_psql('postgres');
+	$streamed->query_safe("BEGIN; INSERT INTO t VALUES (5001, 'taken'); INSERT INTO t2 SELECT generate_series(10001, 13000)");
+	my $offset = -s $subscriber->logfile;
+	$subscriber->backlog("INSERT INTO t VALUES (5002, 'free'); INSERT INTO t VALUES (5003, 'taken'); INSERT INTO t VALUES (5004, 'last')");
+	$subscriber->wait_for_log(qr/deadlock detected/, $offset);
+	$streamed->query_safe('ROLLBACK');
+	$streamed->quit;
+	$subscriber->catch_up;
+	is($subscriber->query('SELECT count(*) FROM t WHERE id > 5000'), 3, 'after a merge has rolled back, a deadlock with a streamed transaction is still found');
 }
 
 $subscriber->configure(track_commit_timestamp => 'on');

@@ -8,7 +8,7 @@ use Test::More;
 my $publisher = Headway::Subscriber->new_publisher('publisher', stock => 1);
 my $subscriber = Headway::Subscriber->launch('subscriber', $publisher, wal_receiver_status_interval => '1s', wal_writer_delay => '10s');
 $subscriber->both('CREATE TABLE t (id int PRIMARY KEY, at pg_lsn)');
-$subscriber->query('ALTER TABLE t ADD CHECK (public.slow(2))');
+$subscriber->query('ALTER TABLE t ADD CHECK (public.slow(2 + 0 * id))');
 $subscriber->join_publisher(with => 'synchronous_commit = on');
 
 my $shown = 'SELECT greatest(received_lsn, latest_end_lsn) FROM pg_stat_subscription';
@@ -76,6 +76,38 @@ for my $mode (qw(pooled inline))
 	$subscriber->set(synchronous_standby_names => '');
 	$subscriber->catch_up;
 	is($subscriber->contents('t'), $publisher->contents('t'), "$mode: the tables end equal");
+}
+
+$subscriber->set(default_transaction_isolation => 'read committed');
+$subscriber->query('ALTER SUBSCRIPTION subscriber SET (synchronous_commit = off)');
+
+# After one slow sync, the leader waits for a long silence before it makes another unasked.
+$publisher->set(synchronous_standby_names => 'subscriber', synchronous_commit => 'remote_apply');
+$subscriber->backlog('SELECT');
+$subscriber->set_disk(power_cuts => 1, sync_ms => 300);
+my $syncs = "SELECT sum(fsyncs) FROM pg_stat_io WHERE object = 'wal' AND backend_type = 'background worker'";
+$subscriber->set('pg_headway.debug_force_apply_pool' => 'off');
+$publisher->query('INSERT INTO gate VALUES (0)');
+$publisher->wait_for_catchup('subscriber', 'flush', $publisher->lsn('flush'));
+my $syncs_before = $subscriber->query($syncs);
+$publisher->query('INSERT INTO gate VALUES (0);' x 50);
+$subscriber->set_disk(power_cuts => 1);
+$subscriber->backlog('SELECT');
+cmp_ok($subscriber->query($syncs) - $syncs_before, '<', 25, 'a publisher that waits for no flush causes none for each commit');
+$publisher->set(synchronous_standby_names => '', synchronous_commit => 'on');
+
+# The walsender fails at the 51st transaction.
+for my $forced (qw(off on))
+{
+	$subscriber->set('pg_headway.debug_force_apply_pool' => $forced);
+	$subscriber->both("CREATE TABLE failing_$forced (id int PRIMARY KEY)");
+	$publisher->query("CREATE PUBLICATION failing_$forced FOR TABLE failing_$forced WHERE (1 / (51 - id) < 9)");
+	$subscriber->query("CREATE SUBSCRIPTION failing_$forced CONNECTION '" . $publisher->connstr . " dbname=postgres'
+		PUBLICATION failing_$forced WITH (enabled = off, copy_data = off, disable_on_error)");
+	$publisher->query($subscriber->each_of(60, "INSERT INTO failing_$forced VALUES (i)"));
+	$subscriber->query("ALTER SUBSCRIPTION failing_$forced ENABLE");
+	$subscriber->wait_until("SELECT NOT subenabled FROM pg_subscription WHERE subname = 'failing_$forced'");
+	is($subscriber->query("SELECT count(*) FROM failing_$forced"), 50, "forced pool $forced: all before an error of the publisher's is applied");
 }
 
 done_testing();

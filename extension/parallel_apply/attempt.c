@@ -14,7 +14,18 @@
 #include "rows.h"
 #include "storage/proc.h"
 
-/* Aborts the local transaction, and resets what core leaves as the error found it. */
+/*
+ * In the leader, the work runs in a subtransaction.  A full abort would release
+ * session locks, by which core sees a deadlock between the leader and its
+ * workers for streamed transactions.
+ */
+static bool
+uses_subtransaction(void)
+{
+	return am_leader_apply_worker();
+}
+
+/* Ends the local transaction with nothing done, and resets what core leaves as the error found it. */
 static void
 recover(void)
 {
@@ -23,7 +34,13 @@ recover(void)
 
 	/* An abort advances the origin to this position, as a commit does. */
 	replorigin_session_origin_lsn = InvalidXLogRecPtr;
-	AbortOutOfAnyTransaction();
+	if (uses_subtransaction())
+	{
+		RollbackAndReleaseCurrentSubTransaction();
+		CommitTransactionCommand();
+	}
+	else
+		AbortOutOfAnyTransaction();
 	rows_after_abort();
 	sources_after_abort();
 	in_remote_transaction = false;
@@ -32,7 +49,7 @@ recover(void)
 }
 
 /*
- * Calls work() in the current local transaction.  On an error, aborts that
+ * Calls work() in the current local transaction.  On an error, ends that
  * transaction and returns false.  work() may change LockTimeout.
  */
 bool
@@ -43,6 +60,8 @@ attempt(void (*work) (void *argument), void *argument)
 	ErrorData  *volatile error = NULL;
 
 	Assert(IsTransactionState());
+	if (uses_subtransaction())
+		BeginInternalSubTransaction(NULL);
 	ExitOnAnyError = false;
 	PG_TRY();
 	{
@@ -58,7 +77,12 @@ attempt(void (*work) (void *argument), void *argument)
 	ExitOnAnyError = exit_on_error;
 	LockTimeout = lock_timeout;
 	if (error == NULL)
+	{
+		if (uses_subtransaction())
+			ReleaseCurrentSubTransaction();
+		MemoryContextSwitchTo(ApplyMessageContext);
 		return true;
+	}
 
 	/* pg_cancel_backend() stops the leader, as it stops stock's apply worker. */
 	if (error->sqlerrcode == ERRCODE_QUERY_CANCELED && am_leader_apply_worker())

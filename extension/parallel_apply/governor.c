@@ -104,8 +104,11 @@ pool_might_win(const Effort *effort, int64 largest_for_pool)
 	/* The first use of a table is slow, and every worker would repeat it. */
 	bool		warming_up = 4 * effort->new_tables > effort->transactions && !slept_much(effort);
 
+	/* Time that went by for lack of a CPU does not count: workers would lack one too. */
+	int64		time = effort->sleeps >= MIN_TRANSACTIONS ? effort->elapsed : effort->cpu;
+
 	return effort->transactions >= MIN_TRANSACTIONS && !warming_up &&
-		effort->elapsed >= SLOW_TRANSACTION * effort->transactions &&
+		time >= SLOW_TRANSACTION * effort->transactions &&
 		effort->bytes <= largest_for_pool * effort->transactions;
 }
 

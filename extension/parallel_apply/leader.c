@@ -12,6 +12,7 @@
 #include "access/xact.h"
 #include "batcher.h"
 #include "collector.h"
+#include "connection.h"
 #include "gap_table.h"
 #include "gaps.h"
 #include "inline.h"
@@ -65,18 +66,6 @@ static struct
 
 	int64		last_table_sync;
 }			leader;
-
-void
-leader_starting(WalRcvStreamOptions *options, const char *system_identifier)
-{
-	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
-
-	initStringInfo(&leader.inbox);
-	MemoryContextSwitchTo(caller);
-	steering_start();
-	progress_start(options->startpoint);
-	gaps_load(options, system_identifier);
-}
 
 /* Has workers read the pages of the changes in the inbox that they have not been offered. */
 static void
@@ -228,6 +217,27 @@ apply_everything(ApplyCounter partial_cause)
 	work_off(0, partial_cause);
 	if (leader_state() == LEADER_POOLED)
 		batcher_drain();
+}
+
+/* Stock has applied all that came before an error from the publisher, which may never send it again. */
+static void
+apply_before_error(void)
+{
+	MemoryContextSwitchTo(ApplyMessageContext);
+	apply_everything(NOT_SERIAL);
+}
+
+void
+leader_starting(WalRcvStreamOptions *options, const char *system_identifier)
+{
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
+	initStringInfo(&leader.inbox);
+	MemoryContextSwitchTo(caller);
+	connection_on_error(apply_before_error);
+	steering_start();
+	progress_start(options->startpoint, connection_publisher_awaits_flush());
+	gaps_load(options, system_identifier);
 }
 
 static void
@@ -417,7 +427,7 @@ leader_idle(bool stream_ended)
 	if (leader_state() == LEADER_OFF)
 	{
 		progress_flush_if_owed();
-		return gaps_are_open();
+		return false;
 	}
 
 	/* While others are queued, no worker would take the open batch: let it grow. */
@@ -428,13 +438,12 @@ leader_idle(bool stream_ended)
 		batcher_drain();
 	steer_when_idle();
 
-	/* The publisher may be waiting for these commits, whatever the subscription asks. */
 	if (expects_more)
 	{
 		leader.naps_left--;
 		let_backlog_gather(start);
 	}
 	else
-		progress_flush();
+		progress_flush_when_idle();
 	return progress_holds_messages();
 }

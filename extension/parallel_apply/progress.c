@@ -19,9 +19,14 @@
 #include "replication/walsender_private.h"
 #include "storage/ipc.h"
 #include "utils/guc.h"
+#include "utils/timeout.h"
 
 /* How often a leader that has no time to spare still flushes and reports. */
 #define REPORT_INTERVAL_US 50000
+
+/* A publisher may be waiting for a flush if it is silent this long, and for this many flushes' time. */
+#define SILENCE_US		20000
+#define SILENCE_FLUSHES	4
 
 static struct
 {
@@ -37,6 +42,12 @@ static struct
 	int			holders;		/* places that hold messages not yet applied */
 	int64		last_report;
 	RepOriginId origin;			/* core forgets it on an error */
+
+	/* For the flushes that only a waiting publisher needs. */
+	bool		publisher_awaits_flush;
+	int64		silent_since;	/* 0 until the leader idles after a commit */
+	int64		flush_time;
+	TimeoutId	alarm;
 }			progress;
 
 static bool
@@ -65,10 +76,18 @@ flush_at_exit(int code, Datum argument)
 		replorigin_session_get_progress(true);
 }
 
+/* The signal itself wakes the leader. */
+static void
+on_alarm(void)
+{
+}
+
 /* Makes sure of what the first feedback acknowledges: an earlier leader may not have flushed it. */
 void
-progress_start(XLogRecPtr position)
+progress_start(XLogRecPtr position, bool publisher_awaits_flush)
 {
+	progress.publisher_awaits_flush = publisher_awaits_flush;
+	progress.alarm = RegisterTimeout(USER_TIMEOUT, on_alarm);
 	replorigin_session_get_progress(true);
 	progress.origin = replorigin_session_origin;
 	progress.applied = progress.confirmed = position;
@@ -155,6 +174,7 @@ progress_committed(XLogRecPtr remote_end, XLogRecPtr local_end, bool flush_owed)
 	progress.applied = remote_end;
 	progress.applied_local = Max(progress.applied_local, local_end);
 	progress.flush_owed |= flush_owed;
+	progress.silent_since = 0;
 }
 
 /* Moves the origin past transactions whose own commits could not move it. */
@@ -186,6 +206,36 @@ progress_flush_if_owed(void)
 	if (progress.flush_owed)
 		progress_flush();
 	confirm();
+}
+
+/*
+ * With no input waiting, flushes if anybody is likely to wait for that.  Stock
+ * leaves asynchronous commits to the WAL writer, which holds a synchronous
+ * publisher up for wal_writer_delay.  But a flush that nobody needs holds up
+ * the next transaction, so without a known need it waits for a silence.
+ */
+void
+progress_flush_when_idle(void)
+{
+	int64		now = apply_clock();
+	int64		patience;
+
+	if (progress.silent_since == 0)
+		progress.silent_since = now;
+	patience = progress.silent_since + Max(SILENCE_US, SILENCE_FLUSHES * progress.flush_time) - now;
+
+	if (!progress.flush_owed && !XLogNeedsFlush(progress.applied_local))
+		confirm();
+	else if (progress.flush_owed || progress.publisher_awaits_flush || patience <= 0)
+	{
+		progress_flush();
+		progress.flush_time = apply_clock() - now;
+	}
+	else
+	{
+		confirm();
+		enable_timeout_after(progress.alarm, (int) (patience / 1000) + 1);
+	}
 }
 
 /*

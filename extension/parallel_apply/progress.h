@@ -12,7 +12,7 @@ extern XLogRecPtr progress_heard(XLogRecPtr position, bool is_keepalive);
 extern XLogRecPtr progress_feedback_limit(void);
 
 /* In the leader. */
-extern void progress_start(XLogRecPtr position);
+extern void progress_start(XLogRecPtr position, bool publisher_awaits_flush);
 extern void progress_message_handled(void);
 extern void progress_hold(void);
 extern void progress_release(void);
@@ -21,6 +21,7 @@ extern void progress_committed(XLogRecPtr remote_end, XLogRecPtr local_end, bool
 extern void progress_advance_origin(XLogRecPtr remote_end);
 extern void progress_flush(void);
 extern void progress_flush_if_owed(void);
+extern void progress_flush_when_idle(void);
 extern void progress_report_if_due(bool keep_alive);
 extern XLogRecPtr progress_received(void);
 extern XLogRecPtr progress_applied(void);
