@@ -288,13 +288,21 @@ my %promotions = (
 	},
 	'a power cut interrupts the promotion' => sub {
 		my ($self, $cluster, $node) = @_;
+		my $last_history = (glob $node->data_dir . '/pg_wal/*.history')[-1] // '';
 		$node->inject_fault(path => '*', on => 'sync', action => 'cut', skip => int rand 12);
 		_promote($node);
 		$node->wait_for_fault;
 		$self->_cut_power($node);
 		$node->set_standby_mode;
 		$cluster->start($node);
+		my @histories = glob $node->data_dir . '/pg_wal/*.history';
 		_promote($node);
+		$node->wait_until('SELECT NOT pg_is_in_recovery()', 'be promoted');
+
+		# If the first attempt left a timeline, the second renames its only segment.
+		# On stock too, a standby that lags can then follow only once that is undone.
+		return if !@histories || $histories[-1] eq $last_history;
+		link $_, s/\.partial$//r for glob $histories[-1] =~ s/\.history$/*.partial/r;
 	});
 
 sub _promote_somehow
