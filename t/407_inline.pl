@@ -15,11 +15,12 @@ my $subscriber = Headway::Subscriber->launch(
 $publisher->set(logical_decoding_work_mem => '64MB');
 $subscriber->both(
 	'CREATE TABLE t (id int PRIMARY KEY, value text); CREATE TABLE counter (id int PRIMARY KEY, n int);
-	CREATE TABLE big (id int PRIMARY KEY, filler text); CREATE TABLE slow (id int PRIMARY KEY);'
+	CREATE TABLE big (id int PRIMARY KEY, filler text); CREATE TABLE slow (id int PRIMARY KEY);
+	CREATE TABLE cap (n int); CREATE TABLE capped (n int);'
 	  . join '', map { "CREATE TABLE t$_ (id int PRIMARY KEY);" } 1 .. 40);
 $publisher->query('CREATE TABLE tree (part int, id int, PRIMARY KEY (part, id))');
 $subscriber->query(
-	"ALTER TABLE slow ADD CHECK (public.slow(3 + 0 * id)); ALTER TABLE t ALTER value TYPE varchar(9), ALTER value SET NOT NULL;
+	"ALTER TABLE slow ADD CHECK (public.slow(3)); ALTER TABLE t ALTER value TYPE varchar(9), ALTER value SET NOT NULL;
 	CREATE TABLE tree (part int, id int, PRIMARY KEY (part, id)) PARTITION BY LIST (part);"
 	  . join('', map { "CREATE TABLE tree_$_ PARTITION OF tree FOR VALUES IN ($_);" } 0 .. 29)
 	  . 'CREATE ROLE before SUPERUSER LOGIN');
@@ -59,6 +60,12 @@ cmp_ok($subscriber->query("SELECT pg_relation_size('counter') / 8192"), '<=', 3,
 drain(200, "EXECUTE format('INSERT INTO t%s VALUES (%s)', 1 + i % 40, i)");
 cmp_ok(most_merged('(' . join(' UNION ALL ', map { "SELECT xmin FROM t$_" } 1 .. 40) . ')'),
 	'<=', 4, 'a merge takes at most half of max_locks_per_transaction');
+
+$subscriber->query(
+	"CREATE FUNCTION cap() RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT max(n) FROM public.cap); END';
+	ALTER TABLE capped ADD CHECK (n <= public.cap())");
+drain(3, 'FOR j IN 1..2 LOOP INSERT INTO cap VALUES (2 * i + j); INSERT INTO capped VALUES (2 * i + j); END LOOP');
+is_equal('capped', 'a check that calls itself immutable still sees each earlier change');
 
 $subscriber->query('DELETE FROM t WHERE id % 50 = 0; SELECT pg_stat_reset_subscription_stats(NULL)');
 drain(500, "UPDATE t SET value = 'y' WHERE id = i");

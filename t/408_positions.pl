@@ -8,7 +8,7 @@ use Test::More;
 my $publisher = Headway::Subscriber->new_publisher('publisher', stock => 1);
 my $subscriber = Headway::Subscriber->launch('subscriber', $publisher, wal_receiver_status_interval => '1s', wal_writer_delay => '10s');
 $subscriber->both('CREATE TABLE t (id int PRIMARY KEY, at pg_lsn)');
-$subscriber->query('ALTER TABLE t ADD CHECK (public.slow(2 + 0 * id))');
+$subscriber->query('ALTER TABLE t ADD CHECK (public.slow(2))');
 $subscriber->join_publisher(with => 'synchronous_commit = on');
 
 my $shown = 'SELECT greatest(received_lsn, latest_end_lsn) FROM pg_stat_subscription';

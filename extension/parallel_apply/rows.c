@@ -279,7 +279,7 @@ can_serve(const Source *source, LogicalRepMsgType type)
 	const LogicalRepRelMapEntry *entry = source->entry;
 
 	return entry->state == SUBREL_STATE_READY && entry->localrel->rd_rel->relkind == RELKIND_RELATION &&
-		!source_keeps_apart(source, type) &&
+		!source_keeps_apart(source, type) && !source->checks_with_users_code &&
 		(type == LOGICAL_REP_MSG_INSERT || (entry->updatable && OidIsValid(entry->localindexoid)));
 }
 

@@ -4,9 +4,12 @@
  */
 #include "postgres.h"
 
+#include "catalog/pg_language.h"
+#include "catalog/pg_proc.h"
 #include "catalog/pg_subscription_rel.h"
 #include "commands/trigger.h"
 #include "libpq/pqformat.h"
+#include "nodes/nodeFuncs.h"
 #include "optimizer/optimizer.h"
 #include "rewrite/rewriteHandler.h"
 #include "sources.h"
@@ -186,6 +189,42 @@ fills_in_mutable_default(const Source *source, Relation table)
 	return false;
 }
 
+static bool
+is_users_function(Oid function, void *unused)
+{
+	HeapTuple	row = function >= FirstNormalObjectId ? SearchSysCache1(PROCOID, ObjectIdGetDatum(function)) : NULL;
+	Oid			language = INTERNALlanguageId;
+
+	if (HeapTupleIsValid(row))
+	{
+		language = ((Form_pg_proc) GETSTRUCT(row))->prolang;
+		ReleaseSysCache(row);
+	}
+	return language != INTERNALlanguageId && language != ClanguageId;
+}
+
+static bool
+calls_users_function(Node *expression, void *unused)
+{
+	return expression != NULL &&
+		(check_functions_in_node(expression, is_users_function, NULL) || expression_tree_walker(expression, calls_users_function, NULL));
+}
+
+/*
+ * Users call a function immutable although it reads a table of limits.  Core
+ * prepares a check for each row, and so never keeps such a function's result.
+ */
+static bool
+checks_with_users_code(Relation table)
+{
+	const TupleConstr *constraints = RelationGetDescr(table)->constr;
+
+	for (int i = 0; constraints != NULL && i < constraints->num_check; i++)
+		if (calls_users_function(stringToNode(constraints->check[i].ccbin), NULL))
+			return true;
+	return false;
+}
+
 /* Brings the source's traits up to date from its local table, which is locked. */
 void
 source_inspect(Source *source, Relation table)
@@ -198,6 +237,7 @@ source_inspect(Source *source, Relation table)
 	/* A partitioned table's triggers fire only as the copies in its partitions. */
 	source->fires_triggers = table->rd_rel->relkind == RELKIND_RELATION && table_fires_triggers(table);
 	source->has_mutable_default = fills_in_mutable_default(source, table);
+	source->checks_with_users_code = checks_with_users_code(table);
 	source->has_trigger_in_partition = false;
 }
 

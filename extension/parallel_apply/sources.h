@@ -22,6 +22,7 @@ typedef struct Source
 	uint64		traits_version;
 	bool		fires_triggers;
 	bool		has_mutable_default;	/* in a column that is not published */
+	bool		checks_with_users_code; /* a function that is not written in C */
 	bool		has_trigger_in_partition;	/* as far as changes have shown */
 
 	struct OpenTable *open;		/* for rows.c */

@@ -239,8 +239,10 @@ end_stretch(int64 now)
 
 	stretch->cpu = end.cpu - start.cpu;
 	stretch->sleeps = end.sleeps - start.sleeps;
-	stretch->reads = end.reads - start.reads;
 	stretch->new_tables = end.new_tables - start.new_tables;
+
+	/* The first use of a table reads the catalog, which says nothing of the rows to come. */
+	stretch->reads = stretch->new_tables > 0 ? 0 : end.reads - start.reads;
 	governor_note_inline(&steering.governor, stretch, steering_largest_for_pool(), now);
 	memset(stretch, 0, sizeof(Effort));
 	steering.stretch_start = end;

@@ -15,7 +15,7 @@ my %common = (
 	wal_sender_timeout => '5min');
 
 # Applying a row of "gate" waits, without a lock wait, while the gate is closed.
-# CHECK (slow(n)) makes a row take n ms and no CPU, provided that n is no constant.
+# CHECK (slow(n)) makes a row take n ms and no CPU.
 my $gate = q{
 	CREATE FUNCTION gate_is_open() RETURNS bool LANGUAGE plpgsql AS $$
 	BEGIN
