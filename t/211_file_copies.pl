@@ -4,6 +4,8 @@ use warnings FATAL => 'all';
 
 use Headway::DoubleWriter;
 use Headway::Rewind;
+use PostgreSQL::Test::RecursiveCopy;
+use PostgreSQL::Test::Utils;
 use Test::More;
 
 my $primary = Headway::DoubleWriter->launch('primary', allow_in_place_tablespaces => 'on', wal_keep_size => '1GB');
@@ -57,6 +59,33 @@ for my $tablespace (qw(elsewhere pg_default))
 }
 cut_standby();
 is(rows_in($standby, 'copy'), '{1,100,9,10}|{1,100,9,10}', 'also when the database has moved away and back');
+
+# The backup has the database where it was, and its own WAL moves it and drops the old files.
+{
+	$primary->query('CREATE DATABASE moved TEMPLATE origin');
+	my $session = $standby->background_psql('postgres');
+	$session->query_safe("SELECT pg_backup_start('moved', true)");
+	my $path = $standby->backup_dir . '/moved';
+	PostgreSQL::Test::RecursiveCopy::copypath($standby->data_dir, $path,
+		filterfn => sub { $_[0] !~ m{^(postmaster\.pid|pg_replslot/.|pg_wal|global/pg_control)} });
+	add($primary, 'moved', 100);
+	$primary->query('ALTER DATABASE moved SET TABLESPACE elsewhere');
+	add($primary, 'moved', 101);
+	$primary->wait_for_catchup($standby);
+	append_to_file("$path/global/pg_control", slurp_file($standby->data_dir . '/global/pg_control'));
+	PostgreSQL::Test::RecursiveCopy::copypath($standby->data_dir . '/pg_wal', "$path/pg_wal", filterfn => sub { $_[0] !~ /pg_headway/ });
+	append_to_file("$path/backup_label",
+		$session->query_safe('SET client_min_messages = warning; SELECT labelfile FROM pg_backup_stop(false)') . "\n");
+	$session->quit;
+
+	my $restored = Headway::DoubleWriter->new('restored');
+	$restored->init_from_backup($standby, 'moved');
+	follow($restored, $primary);
+	$restored->start;
+	$primary->wait_for_catchup($restored);
+	is(rows_in($restored, 'moved'), '{1,2,100,101}|{1,2,100,101}', 'replay changes the blocks that a copy reads before they are dropped');
+	$restored->stop;
+}
 
 # A real copy, made while WAL has images, is followed by WAL that has none.
 $primary->protect_by('full_pages');

@@ -7,6 +7,8 @@
  * matters, so replay leaves it alone.  A scan before redo finds the drops, as
  * far as replay is bound to get.
  *
+ * The exception is a block that the file copy of a database reads first.
+ *
  * All of this is private to the startup process.
  */
 #include "postgres.h"
@@ -49,7 +51,7 @@ typedef struct Destruction
 {
 	XLogRecPtr	lsn;			/* the end of its record */
 	BlockNumber from;			/* the first block that goes */
-	struct Destruction *earlier;	/* always one that cuts deeper */
+	struct Destruction *earlier;
 } Destruction;
 
 typedef struct Doom
@@ -58,10 +60,17 @@ typedef struct Doom
 	Destruction *latest;
 } Doom;
 
+typedef struct FileCopy
+{
+	XLogRecPtr	lsn;			/* the end of its record */
+	Oid			source;			/* the database that it reads */
+} FileCopy;
+
 static MemoryContext doom_context = NULL;
 static HTAB *dooms = NULL;		/* NULL once replay has passed them all */
 static XLogRecPtr last_doom = InvalidXLogRecPtr;
 static List *created_tablespaces = NIL;
+static List *file_copies = NIL; /* in the order of the WAL */
 
 /* Notes that the record destroys the victim's blocks from the given one on. */
 static void
@@ -69,14 +78,15 @@ add_doom(XLogReaderState *record, RelFileLocator locator, ForkNumber fork, Block
 {
 	Victim		victim = {locator, fork};
 	Destruction *destruction = MemoryContextAlloc(doom_context, sizeof(Destruction));
+	XLogRecPtr	last_copy = file_copies != NIL ? ((FileCopy *) llast(file_copies))->lsn : InvalidXLogRecPtr;
 	bool		found;
 	Doom	   *doom = hash_search(dooms, &victim, HASH_ENTER, &found);
 
 	if (!found)
 		doom->latest = NULL;
 
-	/* This one destroys all that an earlier, shallower one did. */
-	while (doom->latest != NULL && doom->latest->from >= from)
+	/* This one stands for an earlier, shallower one, unless a copy lies between. */
+	while (doom->latest != NULL && doom->latest->from >= from && doom->latest->lsn > last_copy)
 	{
 		Destruction *covered = doom->latest;
 
@@ -131,6 +141,16 @@ add_truncation(XLogReaderState *record)
 		add_doom(record, truncation->rlocator, MAIN_FORKNUM, truncation->blkno);
 	if (truncation->flags & SMGR_TRUNCATE_VM)
 		add_doom(record, truncation->rlocator, VISIBILITYMAP_FORKNUM, visibilitymap_truncation_length(truncation->blkno));
+}
+
+static void
+add_file_copy(XLogReaderState *record)
+{
+	FileCopy   *copy = palloc(sizeof(FileCopy));
+
+	copy->lsn = record->EndRecPtr;
+	copy->source = ((xl_dbase_create_file_copy_rec *) XLogRecGetData(record))->src_db_id;
+	file_copies = lappend(file_copies, copy);
 }
 
 /*
@@ -192,6 +212,8 @@ note_record(XLogReaderState *record, void *context)
 		for (int i = 0; i < drop->ntablespaces; i++)
 			add_doom(record, database_locator(drop->tablespace_ids[i], drop->db_id), InvalidForkNumber, 0);
 	}
+	else if (manager == RM_DBASE_ID && info == XLOG_DBASE_CREATE_FILE_COPY)
+		add_file_copy(record);
 	else if (OidIsValid(invalidated))
 		add_doom(record, database_locator(InvalidOid, invalidated), InvalidForkNumber, 0);
 	else if (manager == RM_TBLSPC_ID && info == XLOG_TBLSPC_CREATE)
@@ -220,6 +242,19 @@ doomed_blocks_find(const ControlFileData *control)
 	return end;
 }
 
+/* The end of the first record after the given position that copies the database's files. */
+static XLogRecPtr
+next_copy_of(Oid database, XLogRecPtr after)
+{
+	foreach_ptr(FileCopy, copy, file_copies)
+	{
+		if (copy->source == database && copy->lsn > after)
+			return copy->lsn;
+	}
+	return PG_UINT64_MAX;
+}
+
+/* Whether a record after the given position destroys the block before any copies it. */
 static bool
 is_destroyed(RelFileLocator locator, ForkNumber fork, BlockNumber block, XLogRecPtr after)
 {
@@ -227,7 +262,7 @@ is_destroyed(RelFileLocator locator, ForkNumber fork, BlockNumber block, XLogRec
 	const Doom *doom = hash_search(dooms, &victim, HASH_FIND, NULL);
 
 	for (const Destruction *next = doom ? doom->latest : NULL; next != NULL && next->lsn > after; next = next->earlier)
-		if (next->from <= block)
+		if (next->from <= block && next->lsn < next_copy_of(locator.dbOid, after))
 			return true;
 	return false;
 }
