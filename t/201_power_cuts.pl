@@ -196,6 +196,7 @@ sub fail_over
 
 	$cluster->{primary} = $new;
 	start_load($cluster, $seed + 1);
+	$new->query('CHECKPOINT') if rand() < 0.3;
 	cut_at_random($seed, $new);
 	stop_load($cluster);
 	must_start($new);

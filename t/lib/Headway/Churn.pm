@@ -31,6 +31,14 @@ my %scripts = (
 	recreate => [ 2, "$change BEGIN; $rebuild COMMIT;" ],
 	reindex => [ 1, "$change REINDEX TABLE T;" ],
 	cluster => [ 1, "$change CLUSTER T USING T_pkey;" ],
+	reindex_concurrently => [ 1, "$change REINDEX INDEX CONCURRENTLY T_pkey;" ],
+	rewrite => [ 1, "$change VACUUM FULL T;" ],
+	forget_visibility => [ 1, "VACUUM T; SELECT pg_truncate_visibility_map('T');" ],
+	unlog_and_log => [ 1, "BEGIN; ALTER TABLE T SET UNLOGGED; $change ALTER TABLE T SET LOGGED; COMMIT;" ],
+	new_tablespace => [
+		1, "SET client_min_messages = error; DROP TABLE IF EXISTS T_visitor; DROP TABLESPACE IF EXISTS T; CREATE TABLESPACE T LOCATION '';
+		CREATE TABLE T_visitor TABLESPACE T AS TABLE T; SELECT pg_buffercache_evict_relation('T_visitor'); DELETE FROM T_visitor;"
+	],
 	move => [ 1, 'ALTER TABLE T SET TABLESPACE elsewhere; ' . $change . ' ALTER TABLE T SET TABLESPACE pg_default;' ],
 	roll_back => [ 2, "BEGIN; $scratch ROLLBACK;" ],
 	savepoint => [ 1, "BEGIN; SAVEPOINT s; $scratch ROLLBACK TO s; $change COMMIT;" ],
@@ -48,8 +56,8 @@ sub new
 	for my $name (keys %scripts)
 	{
 		my $script = $scripts{$name}[1] =~ s{COPY_FILE}{$directory/rows}r;
-		$script =~ s/\bT(_brin|_spgist|_pkey|_scratch|)\b/:table$1/g;
-		my $names = join ', ', map { "'churned_' || :client_id || '$_' AS \"table$_\"" } '', qw(_brin _spgist _pkey _scratch);
+		$script =~ s/\bT(_brin|_spgist|_pkey|_scratch|_visitor|)\b/:table$1/g;
+		my $names = join ', ', map { "'churned_' || :client_id || '$_' AS \"table$_\"" } '', qw(_brin _spgist _pkey _scratch _visitor);
 		append_to_file("$directory/$name",
 			"\\set rows random(1, 300)\n\\set generation random(1, 1000000)\nSELECT $names \\gset\n" . ($script =~ s/; /;\n/gr) . "\n");
 	}
@@ -117,6 +125,7 @@ sub settle
 	$node->query(
 		q{SELECT FROM pg_stat_activity, pg_terminate_backend(pid, 180000) WHERE application_name = 'pgbench';
 		SELECT format('ROLLBACK PREPARED %L', gid) FROM pg_prepared_xacts \gexec
+		SELECT format('DROP INDEX %s', indexrelid::regclass) FROM pg_index WHERE NOT indisvalid \gexec
 		SELECT format('DROP DATABASE %I', datname) FROM pg_database WHERE datconnlimit = -2 \gexec});
 	return;
 }
@@ -138,6 +147,7 @@ sub problems
 		SELECT WHERE 0 > (SELECT sum(pg_prewarm(oid)) FROM pg_class WHERE relname ~ '^(churned_|ledger_)');
 		SELECT WHERE 0 > (SELECT count(bt_index_check(indexrelid, true)) FROM pg_index
 			WHERE indisprimary AND indrelid::regclass::text ~ '^(churned_|ledger_acc|pg_class$|pg_index$)');
+		SELECT t_ctid FROM pg_class, pg_check_visible(oid) WHERE relname IN ('churned_0', 'churned_1') AND NOT pg_is_in_recovery();
 		SELECT msg FROM pg_class, verify_heapam(oid) WHERE relname IN ('churned_0', 'churned_1', 'pg_class');});
 	return $failed ? $errors : $wrong;
 }

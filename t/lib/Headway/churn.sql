@@ -1,6 +1,8 @@
 -- The tables and functions of Headway::Churn.  A table always holds the rows
 -- 1..n of one generation, so that any mixture of old and new pages shows.
+CREATE EXTENSION bloom;
 CREATE EXTENSION pg_prewarm;
+CREATE EXTENSION pg_visibility;
 CREATE TABLESPACE elsewhere LOCATION '';
 
 CREATE TYPE churned AS (id int, generation int, place int, tags int[], spot point, filler text);
@@ -17,6 +19,7 @@ BEGIN
 		CREATE INDEX %1$s_brin ON %1$I USING brin (place) WITH (pages_per_range = 1);
 		CREATE INDEX ON %1$I USING hash (filler);
 		CREATE INDEX ON %1$I USING gin (tags) WITH (gin_pending_list_limit = 64);
+		CREATE INDEX ON %1$I USING bloom ((id * 0));
 		CREATE INDEX ON %1$I USING gist (spot);
 		CREATE INDEX %1$s_spgist ON %1$I USING spgist (left(filler, 32));
 		INSERT INTO %1$I SELECT * FROM rows_of(%2$s, %3$s)', name, generation, count);
@@ -35,7 +38,7 @@ BEGIN
 	IF NOT is_whole THEN
 		RETURN NEXT name || ' has wrong rows';
 	END IF;
-	FOREACH condition IN ARRAY ARRAY['id > 0', 'place > 0', $q$tags && '{0,1,2}'$q$, $q$spot <@ box '(0,0),(9999,9)'$q$,
+	FOREACH condition IN ARRAY ARRAY['id > 0', 'place > 0', 'id * 0 = 0', $q$tags && '{0,1,2}'$q$, $q$spot <@ box '(0,0),(9999,9)'$q$,
 		$q$left(filler, 32) ~>=~ '0'$q$,
 		'filler = ANY (ARRAY(SELECT repeat(md5(i::text), 8) FROM generate_series(1, 1000) i))']
 	LOOP
