@@ -28,129 +28,144 @@ sub protected_node ($run, %settings)
 	return $node;
 }
 
+sub settings_of ($variant)
+{
+	return ('pg_headway.torn_page_protection' => $modes{$variant}, wal_compression => $variant eq 'lz4' ? 'lz4' : 'off');
+}
+
 sub protect ($run, $variant, $node = $run->{node})
 {
 	at_full_speed(
 		$run, $node,
 		sub {
-			$node->set(
-				'pg_headway.torn_page_protection' => $modes{$variant},
-				wal_compression => $variant eq 'lz4' ? 'lz4' : 'off');
+			$node->set(settings_of($variant));
 			$node->wait_until('SHOW full_page_writes', $modes{$variant} eq 'full_pages' ? 'on' : 'off');
-			$node->query('CHECKPOINT; SELECT headway.reset_stats()');
+			$node->query('CHECKPOINT');
 		});
 	return;
 }
 
-# Adds the WAL of each transaction, and proves which mode ran.
-sub with_wal ($run, $variant, $work)
+# Adds the WAL of each transaction, and proves by the given counter which mode ran.
+sub with_wal ($node, $variant, $counter, $work)
 {
-	my $node = $run->{node};
-	protect($run, $variant);
-	my $start = $node->lsn('insert');
+	my $progress = "SELECT pg_current_wal_insert_lsn() - '0/0', $counter FROM headway.double_writes";
+	my @before = split /\|/, $node->query($progress);
 	my $result = $work->();
-	my $wal = $node->query("SELECT pg_current_wal_insert_lsn() - '$start'");
-	at_full_speed($run, $node, sub { $node->query('CHECKPOINT') }) unless $node->counter('double_writes', 'pages_written');
-	expect_equal('double writes ran', $node->counter('double_writes', 'pages_written') > 0, $variant eq 'on');
+	my @after = split /\|/, $node->query($progress);
+	my $wal = $after[0] - $before[0];
+	expect_equal('double writes ran', $after[1] > $before[1], $variant eq 'on');
 	return { %$result, 'MB of WAL' => $wal / 1e6, 'kB of WAL each' => $wal / 1000 / ($result->{transactions} // 1) };
 }
 
-sub load_pgbench ($run, $node, $scale)
+my $near_stock = { variant => 'on', over => 'off', at_least => 0.97 };
+my %beside_stock = (disk => $narrow_disk, variants => [qw(off on)], targets => [$near_stock]);
+my %by_time = (%beside_stock, metrics => [ 'seconds', 'MB of WAL' ], lower_is_better => 1);
+
+# Gives each variant a server of its own, which goes on where its last round
+# ended.  Checkpoints then come as they would in one long run, however short the
+# rounds are.  The first round follows a checkpoint, and what "warm_up" does.
+sub throughput_workload (%workload)
 {
-	at_full_speed(
-		$run, $node,
-		sub {
-			pgbench($node, qw(--initialize --init-steps=dtGvp), "--scale=$scale");
-			$node->query("CREATE EXTENSION pg_prewarm; SELECT pg_prewarm('pgbench_accounts'), pg_prewarm('pgbench_accounts_pkey')");
-		});
+	my ($settings, $load, $warm_up, $work, $check, $counter) = delete @workload{qw(settings load warm_up work check counter)};
+	my $start_variant = sub ($run, $variant) {
+		my $node = $run->node($variant);
+		$node->init_from_backup($run->{node}, 'loaded');
+		$node->configure(fsync => 'on', max_wal_size => '1GB', %$settings, settings_of($variant));
+		at_full_speed($run, $node, sub { $node->start; $node->query('CHECKPOINT'); $warm_up->($run, $node) if $warm_up });
+		return $node;
+	};
+	return workload(
+		%beside_stock,
+		metrics => [ 'TPS', 'kB of WAL each' ],
+		setup => sub ($run) {
+			my $node = protected_node($run, fsync => 'off', max_wal_size => '64MB');
+			$node->set_disk() if ref $run->disk;
+			$load->($run, $node);
+			$node->stop;
+			$node->backup_fs_cold('loaded');
+		},
+		measure => sub ($run, $variant) {
+			my $node = $run->{variants}{$variant} //= $start_variant->($run, $variant);
+			with_wal($node, $variant, $counter // 'pages_written', sub { $work->($run, $node) });
+		},
+		check => $check && sub ($run) { $check->($_) for values $run->{variants}->%* },
+		%workload);
+}
+
+sub tpcb ($run, $node, $seconds = $run->seconds)
+{
+	return pgbench($node, qw(--no-vacuum --protocol=prepared --client=32), "--time=$seconds");
+}
+
+sub prewarm ($run, $node)
+{
+	$node->query("CREATE EXTENSION pg_prewarm; SELECT pg_prewarm('pgbench_accounts'), pg_prewarm('pgbench_accounts_pkey')");
 	return;
 }
 
-sub tpcb ($run)
+sub balances_agree ($node)
 {
-	return pgbench($run->{node}, qw(--no-vacuum --protocol=prepared --client=32), '--time=' . $run->seconds);
-}
-
-sub balances_agree ($run)
-{
-	my @sums = split /\n/, $run->{node}->query(
+	my @sums = split /\n/, $node->query(
 		'SELECT sum(abalance) FROM pgbench_accounts; SELECT sum(bbalance) FROM pgbench_branches; SELECT sum(delta) FROM pgbench_history');
 	expect_equal('the balances', "@sums[0, 1]", "@sums[2, 2]");
 	return;
 }
 
-sub with_wal_chart ($run, $variant)
+sub tpcb_with_wal_chart ($run, $node)
 {
-	my $samples;
-	my $sampler = IPC::Run::start(
-		[
-			qw(psql -XAt -d), $run->{node}->connstr('postgres'), '-c',
-			"SELECT pg_current_wal_insert_lsn() - '0/0' FROM generate_series(0, @{[ $run->seconds ]}) i, pg_sleep(least(i, 1))"
-		],
-		'>' => \$samples);
-	my $result = tpcb($run);
-	$sampler->finish;
-	my @positions = split /\n/, $samples;
-	$run->{rates}{$variant} = [ map { [ $_, ($positions[$_] - $positions[ $_ - 1 ]) / 1e6 ] } 1 .. $#positions ];
-	$run->chart('wal_rate', x => 'seconds since the checkpoint', y => 'WAL, MB/s', series => $run->{rates});
+	my $start = $node->lsn('insert');
+	my $result = tpcb($run, $node);
+	my $rates = $run->{rates}{ $node->name } //= [];
+	push @$rates, [ (@$rates + 1) * $run->seconds, $node->query("SELECT pg_current_wal_insert_lsn() - '$start'") / 1e6 / $run->seconds ];
+	$run->chart('wal_rate', x => 'seconds of load since the checkpoint', y => 'WAL, MB/s', series => $run->{rates});
 	return $result;
 }
 
-my $near_unprotected = { variant => 'on', over => 'unprotected', at_least => 0.95 };
-my $near_stock = { variant => 'on', over => 'off', at_least => 0.97 };
-my %beside_stock = (disk => $narrow_disk, variants => [qw(off on)], targets => [$near_stock]);
-my %by_rate = (%beside_stock, metrics => [ 'TPS', 'kB of WAL each' ]);
-my %by_time = (%beside_stock, metrics => [ 'seconds', 'MB of WAL' ], lower_is_better => 1);
+my %pgbench = (
+	load => sub ($run, $node) { pgbench($node, qw(--initialize --init-steps=dtGvp --scale=30)) },
+	work => \&tpcb,
+	check => \&balances_agree);
 
-sub pgbench_workload ($name, $title, $targets, %options)
-{
-	return workload(
-		%by_rate,
-		name => $name,
-		title => $title,
-		disk => $options{disk} // $narrow_disk,
-		seconds => $options{seconds},
-		demo => $options{demo},
-		variants => $options{variants} // [qw(off on)],
-		targets => $targets,
-		setup => sub ($run) { load_pgbench($run, protected_node($run, $options{settings}->%*), 30) },
-		measure => sub ($run, $variant) {
-			with_wal($run, $variant, sub { $options{chart} ? with_wal_chart($run, $variant) : tpcb($run) });
-		},
-		check => \&balances_agree);
-}
-
-pgbench_workload(
-	'checkpoints',
-	'pgbench, 32 clients, frequent checkpoints (max_wal_size 64 MB)',
-	[
-		$near_unprotected,
+throughput_workload(
+	%pgbench,
+	name => 'checkpoints',
+	title => 'pgbench, 32 clients, frequent checkpoints (max_wal_size 32 MB)',
+	variants => [qw(off lz4 on unprotected)],
+	targets => [
+		{ variant => 'on', over => 'unprotected', at_least => 0.95 },
 		{ variant => 'on', over => 'lz4', at_least => 1 },
 		{ variant => 'on', over => 'unprotected', metric => 'kB of WAL each', at_most => 1.05 }
 	],
-	settings => { max_wal_size => '64MB' },
-	variants => [qw(off lz4 on unprotected)],
-	seconds => 3,
+	settings => { max_wal_size => '32MB' },
+	warm_up => sub ($run, $node) {
+		my $requested = 'SELECT num_requested FROM pg_stat_checkpointer';
+		my $before = $node->query($requested);
+		prewarm($run, $node);
+		tpcb($run, $node, 1) while $node->query($requested) == $before;
+	},
 	demo => 1);
-pgbench_workload(
-	'evictions', 'pgbench, 32 clients, 32 MB of buffers', [$near_stock],
-	settings => { shared_buffers => '32MB', max_wal_size => '1GB' },
-	seconds => 2);
-pgbench_workload(
-	'rare_checkpoints', 'pgbench, 32 clients, rare checkpoints (max_wal_size 10 GB)',
-	[$near_stock],
+throughput_workload(
+	%pgbench,
+	name => 'rare_checkpoints',
+	title => 'pgbench, 32 clients, after a checkpoint, with none to follow',
 	settings => { max_wal_size => '10GB' },
-	seconds => 3,
-	chart => 1);
-pgbench_workload(
-	'real_disk', 'pgbench, 32 clients, 32 MB of buffers, max_wal_size 64 MB', [$near_stock],
+	warm_up => \&prewarm,
+	work => \&tpcb_with_wal_chart,
+	counter => 'images_saved');
+throughput_workload(
+	%pgbench,
+	name => 'evictions',
+	title => 'pgbench, 32 clients, 32 MB of buffers',
+	settings => { shared_buffers => '32MB' });
+throughput_workload(
+	%pgbench,
+	name => 'real_disk',
+	title => 'pgbench, 32 clients, 32 MB of buffers, max_wal_size 64 MB',
 	settings => { shared_buffers => '32MB', max_wal_size => '64MB' },
-	seconds => 2,
 	disk => 'real');
 
-sub sysbench ($run, @arguments)
+sub sysbench ($run, $node, @arguments)
 {
-	my $node = $run->{node};
 	my $cpu_before = $run->cpu_seconds;
 	IPC::Run::run(
 		[
@@ -162,46 +177,43 @@ sub sysbench ($run, @arguments)
 	return { TPS => $rate, transactions => $transactions, cpu_seconds => $run->cpu_seconds - $cpu_before };
 }
 
-for my $test (qw(oltp_write_only oltp_read_write))
+sub sysbench_workload ($test, %workload)
 {
-	workload(
-		%by_rate,
+	return throughput_workload(
 		name => $test,
 		title => "sysbench $test, 16 threads, 128 MB of buffers",
-		seconds => 2,
-		setup => sub ($run) {
-			my $node = protected_node($run, shared_buffers => '128MB', max_wal_size => '1GB');
-			at_full_speed($run, $node, sub { sysbench($run, '--threads=2', $test, 'prepare') });
-		},
-		measure => sub ($run, $variant) {
-			with_wal($run, $variant, sub { sysbench($run, '--threads=16', '--time=' . $run->seconds, $test, 'run') });
-		});
+		settings => { shared_buffers => '128MB' },
+		load => sub ($run, $node) { sysbench($run, $node, '--threads=2', $test, 'prepare') },
+		work => sub ($run, $node) { sysbench($run, $node, '--threads=16', '--time=' . $run->seconds, $test, 'run') },
+		%workload);
 }
 
-workload(
-	%by_rate,
+sysbench_workload($_) for qw(oltp_write_only oltp_read_write);
+
+# The worst case: there is no image left to save, and each eviction pays for a copy that hardly compresses.
+sysbench_workload(
+	'oltp_write_only',
+	name => 'no_images_left',
+	title => 'sysbench oltp_write_only, 16 threads, 128 MB of buffers, once every page has had its image',
+	settings => { shared_buffers => '128MB', max_wal_size => '10GB' },
+	warm_up => sub ($run, $node) { $node->query("UPDATE sbtest$_ SET k = k + 1 WHERE id % 30 = 0") for 1 .. 4 });
+
+my $update_any_table = "\\set t random(1, 10000)\nUPDATE t_:t SET n = n + 1 WHERE id = 1;\n";
+
+throughput_workload(
 	name => 'many_tables',
 	title => 'updates spread over 10,000 tables, 8 clients, 32 MB of buffers',
-	seconds => 2,
-	setup => sub ($run) {
-		my $node = protected_node($run, shared_buffers => '32MB', max_wal_size => '1GB', fsync => 'off');
-		at_full_speed(
-			$run, $node,
-			sub {
-				$node->query(
-					q{DO $$ BEGIN FOR i IN 1..10000 LOOP
-						EXECUTE format('CREATE TABLE t_%s AS SELECT id, 0 AS n, gen_random_uuid() FROM generate_series(1, 90) id', i);
-						COMMIT;
-					END LOOP; END $$; CHECKPOINT});
-			});
-		$node->set(fsync => 'on');
+	settings => { shared_buffers => '32MB' },
+	load => sub ($run, $node) {
+		$node->query(
+			q{DO $$ BEGIN FOR i IN 1..10000 LOOP
+				EXECUTE format('CREATE TABLE t_%s AS SELECT id, 0 AS n, gen_random_uuid() FROM generate_series(1, 90) id', i);
+				COMMIT;
+			END LOOP; END $$});
 		$run->{script} = PostgreSQL::Test::Utils::tempdir() . '/update';
-		PostgreSQL::Test::Utils::append_to_file($run->{script}, "\\set t random(1, 10000)\nUPDATE t_:t SET n = n + 1 WHERE id = 1;\n");
+		PostgreSQL::Test::Utils::append_to_file($run->{script}, $update_any_table);
 	},
-	measure => sub ($run, $variant) {
-		with_wal($run, $variant,
-			sub { pgbench($run->{node}, qw(--no-vacuum --client=8), "--file=$run->{script}", '--time=' . $run->seconds) });
-	});
+	work => sub ($run, $node) { pgbench($node, qw(--no-vacuum --client=8), "--file=$run->{script}", '--time=' . $run->seconds) });
 
 sub seconds_of ($code)
 {
@@ -226,7 +238,9 @@ sub bulk_workload ($name, $title, $prepare, $statement)
 		measure => sub ($run, $variant) {
 			my ($node, $copy) = ($run->{node}, "COPY t FROM '$run->{file}'");
 			at_full_speed($run, $node, sub { $node->query($prepare =~ s/LOAD/$copy/r) });
-			with_wal($run, $variant, sub { seconds_of(sub { $node->query("$statement; CHECKPOINT" =~ s/LOAD/$copy/r) }) });
+			protect($run, $variant);
+			with_wal($node, $variant, 'pages_written + pages_bypassed',
+				sub { seconds_of(sub { $node->query("$statement; CHECKPOINT" =~ s/LOAD/$copy/r) }) });
 		});
 }
 
