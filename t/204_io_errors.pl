@@ -38,7 +38,7 @@ for my $error (qw(EIO ENOSPC))
 	my $expected = $node->contents('ledger_accounts');
 	$node->inject_fault(path => $heap_pattern, on => 'write', action => $error);
 	like($node->error_of("SELECT pg_buffercache_evict_relation('ledger_accounts')"),
-		qr/could not write file.*HINT/s, "$error at home: who waits for room gets an error");
+		qr/could not write file.*HINT/s, "$error at home: who needs to write there gets an error");
 	like($node->error_of('CHECKPOINT'), qr/checkpoint request failed/, 'the checkpoint fails');
 	cmp_ok($node->double_writes('pages_staged'), '>', 0, 'the pages stay staged');
 	is($node->contents('ledger_accounts'), $expected, 'and are read from there');
@@ -46,6 +46,63 @@ for my $error (qw(EIO ENOSPC))
 	$node->clear_faults;
 	is($node->error_of('CHECKPOINT'), '', 'once the disk is well, so is the server');
 	nothing_is_lost("$error at home");
+}
+
+# Fills staging behind a page of the table "broken", whose file cannot be written.
+sub hold_up_staging
+{
+	$node->query('UPDATE broken SET version = version + 1');
+	$node->inject_fault(path => $node->query("SELECT pg_relation_filepath('broken')"), on => 'write', action => 'EIO');
+	return $node->error_of("SELECT pg_buffercache_evict_relation('broken'); $touch_every_page; SELECT pg_buffercache_evict_relation('ledger_accounts')");
+}
+
+{
+	$node->query('CREATE TABLE broken AS SELECT 0 AS version; CREATE TABLE sound AS TABLE broken; CHECKPOINT');
+	my $sound = $node->query("SELECT pg_relation_filepath('sound')");
+	my $evict = "SELECT pg_buffercache_evict_relation('sound')";
+	$node->query("UPDATE sound SET version = 1");
+	$node->inject_fault(path => $node->query("SELECT pg_relation_filepath('broken')"), on => 'write', action => 'EIO');
+	$node->query("UPDATE broken SET version = 1; SELECT pg_buffercache_evict_relation('broken'); $evict");
+	is(hold_up_staging(), '', 'a file that cannot be written does not stop the writes of others');
+	is($node->double_writes('pages_staged'), 64, 'though staging is full');
+	is($node->query("DO \$\$ BEGIN UPDATE sound SET version = 2; PERFORM pg_buffercache_evict_relation('sound'); END \$\$; TABLE sound"),
+		2, 'a page that overtakes staging outdates its staged version');
+	like($node->error_of("UPDATE broken SET version = 3; SELECT pg_buffercache_evict_relation('broken')"),
+		qr/could not write file/, 'the write of a page of that file fails');
+
+	$node->inject_fault(path => $sound, on => 'write', action => 'short', count => 1);
+	$node->inject_fault(path => $sound, on => 'write', action => 'ENOSPC', count => 1);
+	my $before = slurp_file($node->data_dir . "/$sound");
+	like($node->error_of("UPDATE sound SET version = 3; $evict"), qr/No space left/, 'so does one that gets half way');
+	ok(slurp_file($node->data_dir . "/$sound") eq $before, 'and leaves no torn page');
+
+	$node->query('CREATE TABLE alone AS SELECT 0 AS version; UPDATE alone SET version = 1');
+	$node->clear_faults;
+	$node->query('CHECKPOINT; UPDATE alone SET version = 2');
+	is($node->query('TABLE broken UNION TABLE sound'), 3, 'once the disk is well, both have their newest rows');
+
+	my $alone = $node->path_of('alone');
+	hold_up_staging();
+	$node->inject_fault(path => $alone =~ s{.*/base}{base}r, on => 'sync', action => 'stall');
+	my $eviction = $node->in_background("SELECT pg_buffercache_evict_relation('alone')");
+	$node->wait_for_event('client backend', 'DataFileSync');
+	$node->crash_and_tear($alone);
+	$eviction->finish;
+	$node->start;
+	is($node->query('TABLE alone'), 2, 'a page that is torn while it overtakes staging is repaired');
+
+	$node->configure(wal_level => 'minimal', max_wal_senders => 0, wal_skip_threshold => 0);
+	$node->restart;
+	my $session = $node->background_psql('postgres');
+	my $evict_new = "SELECT pg_buffercache_evict_relation('without_wal')";
+	$session->query_safe("BEGIN; CREATE TABLE without_wal (version int); INSERT INTO without_wal VALUES (1); $evict_new");
+	hold_up_staging();
+	$session->query_safe("UPDATE without_wal SET version = 2; $evict_new");
+	$node->clear_faults;
+	$session->query_safe('COMMIT');
+	$session->quit;
+	nothing_is_lost('staging was held up');
+	is($node->query('TABLE without_wal'), 2, 'nor is a page that has no WAL taken back to an older copy');
 }
 
 for my $fault (

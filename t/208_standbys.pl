@@ -58,6 +58,22 @@ $primary->start;
 images_are('on', 'and after the primary has crashed meanwhile');
 like($primary->status, qr/"stock" \(.*not connected now\)/, 'the status says that it is away');
 
+{
+	my $successor = $primary->new_standby('successor');
+	$successor->configure(archive_mode => 'off');
+	$successor->start;
+	$successor->restartpoint_after($primary);
+	$successor->restart;
+	$primary->query('UPDATE t SET id = id WHERE id = 1');
+	$primary->wait_for_catchup($successor);
+	$successor->promote;
+	is($successor->query('SHOW full_page_writes'), 'on', 'a promoted standby keeps images on for it, before it has connected');
+	like($successor->status, qr/^t\|Full-page images are on for a standby of the former primary/, 'and says so');
+	$successor->set('pg_headway.allow_unprotected_standbys' => 'on');
+	$successor->wait_until('SHOW full_page_writes', 'off');
+	$successor->stop;
+}
+
 follow($stock, $streaming);
 $stock->start;
 $primary->wait_until(qq{SELECT detail ~ '"streaming" \\(a standby below it' FROM headway.status WHERE feature = 'double_writes'});

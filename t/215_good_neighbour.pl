@@ -57,10 +57,46 @@ my $round = ($each_table =~ s/STATEMENT/UPDATE many_%s SET a = gen_random_uuid()
 	cmp_ok($syncs, '<=', 3 * 200 + $counted{batches}, 'with at most three syncs a table, and one a batch');
 }
 
+# Returns the images and bytes of WAL that the same work writes in a mode, and those shown as saved.
+sub wal_in_mode
 {
-	$primary->query('CHECKPOINT; SELECT headway.reset_stats(); DELETE FROM t WHERE id % 7 = 3');
-	my ($images, $bytes) = map { $primary->double_writes($_) } qw(images_saved wal_bytes_saved);
-	ok($images >= 1000 && $images < 1100 && $bytes > 4000 * $images, "the view counts the images saved: $images, of $bytes bytes");
+	my ($mode) = @_;
+	$primary->protect_by($mode);
+	$primary->query(
+		"CREATE TABLE $mode AS SELECT i AS id, md5(i::text) AS body FROM generate_series(1, 30000) i;
+		CREATE INDEX ON $mode (body); CHECKPOINT; SELECT headway.reset_stats()");
+	my $start = $primary->lsn('insert');
+	$primary->query("UPDATE $mode SET body = reverse(body) WHERE id % 50 = 0; VACUUM $mode; DELETE FROM $mode WHERE id = 1");
+	return split /\|/, $primary->query(
+		"SELECT images, bytes, images_saved, wal_bytes_saved FROM headway.double_writes,
+			(SELECT count(block_fpi_info) AS images FROM pg_get_wal_block_info('$start', 'FFFFFFFF/FFFFFFFF', false)) i,
+			(SELECT sum(record_length) AS bytes FROM pg_get_wal_records_info('$start', 'FFFFFFFF/FFFFFFFF')) b");
+}
+
+{
+	$primary->query('CREATE EXTENSION pg_walinspect');
+	my ($images_off, $bytes_off, @saved_off) = wal_in_mode('full_pages');
+	my ($images_on, $bytes_on, $images_saved, $bytes_saved) = wal_in_mode('double_writes');
+	is("@saved_off", '0 0', 'with the feature off, the view shows no WAL saved');
+	cmp_ok(abs($images_saved / ($images_off - $images_on) - 1), '<', 0.05, "it shows $images_saved images saved, of $images_off less $images_on");
+	cmp_ok(abs($bytes_saved / ($bytes_off - $bytes_on) - 1), '<', 0.05, "and $bytes_saved bytes, of $bytes_off less $bytes_on");
+}
+
+{
+	my $flusher = "FROM pg_stat_activity WHERE backend_type = 'pg_headway page flusher'";
+	is($primary->query("SELECT backend_type FROM pg_stat_activity WHERE backend_type LIKE 'pg_headway%' ORDER BY 1"),
+		"pg_headway log trimmer\npg_headway page flusher", 'pg_stat_activity lists the helpers');
+	$primary->query("CHECKPOINT; SELECT pg_stat_reset_shared('io'); DELETE FROM t WHERE id = 3; SELECT pg_buffercache_evict_relation('t')");
+	$primary->wait_until(
+		"SELECT writes > 0 AND fsyncs = writes FROM pg_stat_io WHERE backend_type = 'background worker' AND object = 'relation' AND context = 'normal'");
+	pass("pg_stat_io has their writes and syncs of the log");
+
+	my $pid = $primary->query("SELECT pid $flusher");
+	$primary->query("SELECT pg_terminate_backend($pid)");
+	$primary->wait_until("SELECT count(*) = 0 $flusher AND pid = $pid");
+	$primary->query('CHECKPOINT');
+	$primary->wait_until("SELECT count(*) = 1 $flusher");
+	pass('a helper that is terminated is back after the next checkpoint');
 }
 
 {

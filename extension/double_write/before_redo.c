@@ -90,7 +90,10 @@ before_redo(XLogReaderState *record)
 	bool		wanted = file_copies_prepare_replay(record);
 
 	if (XLogRecGetRmid(record) == RM_XLOG_ID)
+	{
 		follow_images(record);
+		inherited_needs_follow(record);
+	}
 	if (!wal_has_images())
 	{
 		deepen_prefetch();

@@ -11,6 +11,7 @@
 #include "storage/bufmgr.h"
 #include "storage/writeout_hooks.h"
 #include "utils/guc.h"
+#include "utils/timestamp.h"
 
 int			torn_page_protection = PROTECTION_FULL_PAGES;
 int			double_write_buffers = 2048;
@@ -73,10 +74,15 @@ stage(const BufferTag *tag, const char *page)
 	return true;
 }
 
-/* Waits until staging has room, or the log has closed. */
-static void
+/*
+ * Waits until staging has room, or the log has closed.  Returns false if a file
+ * that cannot be written holds staging up.  That must not stop queries or
+ * replay, so only the processes that write in the background get an error.
+ */
+static bool
 await_staging(void)
 {
+	static TimestampTz failed_at = 0;
 	uint64		oldest = staging_begin();
 
 	double_write_count(STAGING_WAITS, 1);
@@ -85,9 +91,16 @@ await_staging(void)
 		/* A copy that is still in the log must not overwrite a direct write. */
 		LWLockAcquire(double_write_locks.mode, LW_SHARED);
 		LWLockRelease(double_write_locks.mode);
+		return true;
 	}
-	else if (staging_end() - oldest >= double_write_buffers)
-		stages_write_home(oldest + 1, ERROR);
+	if (staging_end() - oldest < double_write_buffers)
+		return true;
+	if (!TimestampDifferenceExceeds(failed_at, GetCurrentTimestamp(), STAGE_RETRY_MS))
+		return false;
+	if (stages_write_home(oldest + 1, AmCheckpointerProcess() || AmBackgroundWriterProcess() ? ERROR : LOG))
+		return true;
+	failed_at = GetCurrentTimestamp();
+	return false;
 }
 
 /*
@@ -106,20 +119,14 @@ write_page(SMgrRelation reln, BufferDesc *buf, const char *page)
 	{
 		if (stage(&buf->tag, page))
 			return;
-		await_staging();
+		if (!await_staging() && stages_write_alone(&buf->tag, page))
+			return;
 	}
 
 	smgrwrite(reln, BufTagGetForkNum(&buf->tag), buf->tag.blockNum, page, false);
 	if (log_is_in_use())
 		double_write_count(PAGES_BYPASSED, 1);
 	bulk_load_assigned(buffer, false);
-}
-
-/* Puts every staged page into its file. */
-static void
-drain(void)
-{
-	stages_write_home(staging_end(), ERROR);
 }
 
 /* Counts the image that stock would have logged, less the hole that it leaves out. */
@@ -139,7 +146,7 @@ static const WriteoutHooks hooks = {
 	.assigned = bulk_load_assigned,
 	.write = write_page,
 	.read = staging_read,
-	.drain = drain,
+	.drain = stages_drain,
 	.forget = drops_forget,
 	.forget_database = drops_forget_database,
 	.checkpointing = modes_checkpointing,

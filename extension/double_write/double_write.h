@@ -15,6 +15,7 @@
  * Choosing between double writes and page images:
  *	modes.c				starts and stops both
  *	standby_needs.c		standbys that need images
+ *	inherited_needs.c	keeps images on for them through a failover
  *	backups.c			asks for images during a backup from a standby
  *
  * Recovery without images:
@@ -96,6 +97,7 @@ extern void staging_init(void);
 extern bool staging_add(const BufferTag *tag, const char *page, bool write_back, uint64 *number);
 extern bool staging_read(const BufferTag *tag, char *page);
 extern void staging_cancel(RelFileLocator locator, ForkNumber fork, BlockNumber from);
+extern void staging_cancel_page(const BufferTag *tag);
 extern uint64 staging_begin(void);
 extern uint64 staging_end(void);
 extern void staging_release(uint64 end);
@@ -103,6 +105,8 @@ extern StagedPage *staged_page(uint64 number);
 extern char *staged_data(uint64 number);
 
 /* stages.c */
+#define STAGE_RETRY_MS 1000
+
 extern void stages_init(void);
 extern bool stages_open_log(XLogRecPtr redo, XLogRecPtr previous_redo, bool any_size, int elevel);
 extern uint64 stages_logged(void);
@@ -110,8 +114,10 @@ extern uint64 stages_log_bytes_used(void);
 extern bool stages_log_is_half_full(void);
 extern int	stages_batch_pages(void);
 extern bool stages_write_home(uint64 end, int elevel);
+extern bool stages_write_alone(const BufferTag *tag, const char *page);
 extern bool stages_trim(int elevel);
 extern bool stages_empty_log(int elevel);
+extern void stages_drain(void);
 extern void stages_checkpoint(XLogRecPtr redo, XLogRecPtr previous_redo);
 extern bool stages_close_log(int elevel);
 
@@ -152,10 +158,11 @@ extern StateVerdict log_file_read_label(LogLabel *label);
 extern bool log_file_prepare(LogLabel *label, bool any_size, int elevel);
 extern void log_file_remove(void);
 extern bool log_file_open(LogRing *ring, const LogMarker *marker, int flags, int elevel);
-extern void log_file_append(const LogRing *ring, BatchHeader *batch);
+extern void log_file_write(const LogRing *ring, uint64 position, void *data, size_t length);
 
 /* home_files.c */
 extern bool home_write_staged(const uint64 *numbers, int count, int elevel);
+extern const char *home_replace(const BufferTag *tag, const char *page, char *path);
 extern bool home_restore(const BufferTag *tag, const char *page);
 extern bool home_sync_logged(const LogMarker *marker, uint64 end, bool is_checkpoint, int elevel);
 
@@ -217,9 +224,15 @@ typedef enum ImageNeed
 
 extern void standby_needs_init(void);
 extern ImageNeed standbys_need(void);
+extern void standby_needs_expect_stranger(void);
 extern void standby_needs_maintain(bool slots_are_loaded);
 extern void standby_needs_describe(StringInfo text);
 extern int	count_unprotected_standbys(void);
+
+/* inherited_needs.c */
+extern void inherited_needs_announce(void);
+extern void inherited_needs_follow(XLogReaderState *record);
+extern void inherited_needs_take_over(void);
 
 /* backups.c */
 extern void backups_init(void);

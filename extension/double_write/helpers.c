@@ -19,7 +19,6 @@
 
 /* Nobody waits for a staged page, so a batch can take its time to fill. */
 #define GATHER_MS	50
-#define RETRY_MS	1000
 #define IDLE_MS		10000
 
 #define VACANT		PG_UINT32_MAX
@@ -163,7 +162,7 @@ double_write_helper_main(Datum argument)
 				ProcessConfigFile(PGC_SIGHUP);
 			}
 			if (!(helper == HELPER_FLUSHER ? flush_once() : trim_once()))
-				nap(RETRY_MS, 0);
+				nap(STAGE_RETRY_MS, 0);
 			pgstat_report_stat(true);
 		}
 		vacate_post(0, argument);

@@ -212,6 +212,64 @@ sync_and_close(int (*sync) (int fd), int fd)
 	return synced;
 }
 
+/* Whether the block reads as the given page. */
+static bool
+block_equals(int fd, const BufferTag *tag, const char *page)
+{
+	PGIOAlignedBlock found;
+
+	return pg_pread(fd, found.data, BLCKSZ, offset_of(tag)) == BLCKSZ && memcmp(found.data, page, BLCKSZ) == 0;
+}
+
+/* Takes a block back after a failed write.  Its copy is about to go, so it must not stay torn. */
+static void
+undo_write(int fd, const BufferTag *tag, char *before, const char *path)
+{
+	struct iovec run = {before, BLCKSZ};
+	int			saved_errno = errno;
+
+	if (!block_equals(fd, tag, before))
+	{
+		/* This may fail too, but only where the first write changed nothing. */
+		write_run(fd, tag, &run, 1);
+		if (!block_equals(fd, tag, before) || pg_fsync(fd) != 0)
+			report_file_failure(PANIC, "write", path);
+	}
+	errno = saved_errno;
+}
+
+/*
+ * Writes one page durably, and returns NULL.  Or else leaves the block as it
+ * was, and returns the action that failed, with errno set.  Puts the file's
+ * name in path, of MAXPGPATH bytes.
+ */
+const char *
+home_replace(const BufferTag *tag, const char *page, char *path)
+{
+	struct iovec run = {unconstify(char *, page), BLCKSZ};
+	PGIOAlignedBlock before;
+	const char *failed = "read";
+	int			fd = open_segment(tag, path);
+
+	if (fd < 0)
+		return "open";
+
+	errno = EIO;
+	if (pg_pread(fd, before.data, BLCKSZ, offset_of(tag)) == BLCKSZ)
+	{
+		if (write_run(fd, tag, &run, 1))
+		{
+			if (!sync_and_close(pg_fsync, fd))
+				report_file_failure(PANIC, "fsync", path);
+			return NULL;
+		}
+		undo_write(fd, tag, before.data, path);
+		failed = "write";
+	}
+	close_keeping_errno(fd);
+	return failed;
+}
+
 /* What one call of home_sync_logged() has synced besides files. */
 typedef struct SyncedPlaces
 {

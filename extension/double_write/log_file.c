@@ -211,14 +211,14 @@ log_file_open(LogRing *ring, const LogMarker *marker, int flags, int elevel)
 	return ring->fd >= 0 || report_log_failure(elevel, "open");
 }
 
-/* Writes the batch, and syncs it.  pg_stat_io counts both as I/O on relations. */
+/* Writes to the ring, and syncs it.  pg_stat_io counts both as I/O on relations. */
 void
-log_file_append(const LogRing *ring, BatchHeader *batch)
+log_file_write(const LogRing *ring, uint64 position, void *data, size_t length)
 {
 	instr_time	start = pgstat_prepare_io_time(track_io_timing);
 
-	log_ring_transfer(ring, batch->identity.position, (char *) batch, batch_size(batch));
-	pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_WRITE, start, 1, batch_size(batch));
+	log_ring_transfer(ring, position, data, length);
+	pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_WRITE, start, 1, length);
 
 	start = pgstat_prepare_io_time(track_io_timing);
 	pgstat_report_wait_start(double_write_waits.log_sync);

@@ -334,6 +334,10 @@ follow_image_needs(void)
 {
 	bool		images = images_are_wanted();
 
+	/* Core turns images on only after this returns, and the notice must follow that. */
+	if (wal_has_images() && log_is_in_use() && standbys_need() == NEED_FOR_UNPROTECTED)
+		inherited_needs_announce();
+
 	if (images != wal_has_images())
 	{
 		set_images(images, wal_position());
@@ -371,6 +375,7 @@ modes_update(bool configured)
 	{
 		recovery_ended_with_images = wal_has_images();
 		modes->recovery_is_over = true;
+		inherited_needs_take_over();
 		standby_needs_maintain(true);
 		follow_settings(false);
 		if (images_are_wanted() != wal_has_images())

@@ -4,6 +4,7 @@
  *
  * Each stage has its own lock, so that they overlap, and whoever needs one
  * done runs it.  A stage that fails has changed nothing, and can be run again.
+ * While it keeps failing, a page can pass all three alone.
  */
 #include "postgres.h"
 
@@ -30,6 +31,9 @@ typedef struct Stages
 	Progress	progress;
 	bool		live;			/* the marker exists; under the trim lock */
 	int			log_pages;		/* the capacity of the log that is open */
+	pg_atomic_uint64 lone_writes;	/* pages that have overtaken staging */
+	pg_atomic_uint64 lone_writes_emptied;	/* how many before the log was last
+											 * emptied */
 	uint64		sorted[FLEXIBLE_ARRAY_MEMBER];	/* for the home lock's holder */
 } Stages;
 
@@ -99,11 +103,24 @@ stages_log_is_half_full(void)
 	return stages_log_bytes_used() >= (uint64) stages->log_pages * BLCKSZ / 2;
 }
 
+/* Whether a batch fits, and leaves room for stages_write_alone(). */
 static bool
 log_has_room(const Progress *progress)
 {
-	return progress->head + BATCH_MAX_SIZE(stages_batch_pages()) - progress->marker.tail <=
+	return progress->head + BATCH_MAX_SIZE(stages_batch_pages()) + BATCH_MAX_SIZE(1) - progress->marker.tail <=
 		progress->marker.log.capacity;
+}
+
+/* Makes the batch durable.  The caller holds the log lock. */
+static void
+write_batch(const LogRing *ring, XLogRecPtr newest_lsn)
+{
+	batch_seal(batch, newest_lsn);
+	log_file_write(ring, batch->identity.position, batch, batch_size(batch));
+
+	double_write_count(PAGES_WRITTEN, batch->page_count);
+	double_write_count(BATCHES, 1);
+	double_write_count(LOG_BYTES, batch_size(batch));
 }
 
 /* Logs one batch, if there are pages and room.  The caller holds the log lock. */
@@ -132,18 +149,13 @@ run_log_stage(int elevel)
 		if (PageGetLSN(page) <= reached)
 			newest = Max(newest, PageGetLSN(page));
 	}
-	batch_seal(batch, newest);
-	log_file_append(&ring, batch);
+	write_batch(&ring, newest);
 	close(ring.fd);
 
 	SpinLockAcquire(&stages->mutex);
 	stages->progress.logged += count;
 	stages->progress.head += batch_size(batch);
 	SpinLockRelease(&stages->mutex);
-
-	double_write_count(PAGES_WRITTEN, count);
-	double_write_count(BATCHES, 1);
-	double_write_count(LOG_BYTES, batch_size(batch));
 	return true;
 }
 
@@ -280,6 +292,58 @@ stages_write_home(uint64 end, int elevel)
 	return true;
 }
 
+/*
+ * Takes a page to its file, past staging, through a batch at the log's head
+ * that is erased again.  The caller holds the log lock and the home lock.
+ */
+static void
+write_alone(const BufferTag *tag, const char *page)
+{
+	Progress	progress = read_progress();
+	BatchHeader erased = {0};
+	char		path[MAXPGPATH];
+	const char *failed;
+	int			failure;
+	LogRing		ring;
+
+	log_file_open(&ring, &progress.marker, O_WRONLY, ERROR);
+	batch_begin(batch, log_ring_identity(&ring, progress.head), 1);
+	batch_set_page(batch, 0, tag, page, double_write_compression);
+	write_batch(&ring, InvalidXLogRecPtr);
+	failed = home_replace(tag, page, path);
+	failure = errno;
+	log_file_write(&ring, progress.head, &erased, sizeof(erased));
+	close(ring.fd);
+
+	errno = failure;
+	if (failed != NULL)
+		report_file_failure(ERROR, failed, path);
+	staging_cancel_page(tag);
+	pg_atomic_fetch_add_u64(&stages->lone_writes, 1);
+}
+
+/*
+ * Writes a page while a file that cannot be written holds up staging.  That
+ * takes three syncs, but fails only if this page's own file does, as on stock.
+ * Returns false, and writes nothing, if staging has emptied.
+ */
+bool
+stages_write_alone(const BufferTag *tag, const char *page)
+{
+	bool		held_up;
+
+	LWLockAcquire(double_write_locks.log, LW_EXCLUSIVE);
+	LWLockAcquire(double_write_locks.home, LW_EXCLUSIVE);
+
+	/* Staged pages also keep the log from closing meanwhile. */
+	held_up = staging_begin() < staging_end();
+	if (held_up)
+		write_alone(tag, page);
+	LWLockRelease(double_write_locks.home);
+	LWLockRelease(double_write_locks.log);
+	return held_up;
+}
+
 /* Frees the log space of all that is home. */
 bool
 stages_trim(int elevel)
@@ -292,7 +356,26 @@ stages_trim(int elevel)
 bool
 stages_empty_log(int elevel)
 {
-	return stages_write_home(staging_end(), elevel) && stages_trim(elevel);
+	uint64		lone_writes = pg_atomic_read_membarrier_u64(&stages->lone_writes);
+
+	if (!stages_write_home(staging_end(), elevel) || !stages_trim(elevel))
+		return false;
+	pg_atomic_write_u64(&stages->lone_writes_emptied, lone_writes);
+	return true;
+}
+
+/*
+ * Puts every staged page into its file.  The caller may go on to commit pages
+ * that have no WAL, so repair must not take one that was written alone back to
+ * an older copy.
+ */
+void
+stages_drain(void)
+{
+	if (pg_atomic_read_u64(&stages->lone_writes) == pg_atomic_read_u64(&stages->lone_writes_emptied))
+		stages_write_home(staging_end(), ERROR);
+	else
+		stages_empty_log(ERROR);
 }
 
 /* Likewise, and ties the log to the checkpoint that is about to complete. */

@@ -151,6 +151,17 @@ staging_read(const BufferTag *tag, char *page)
 	return found;
 }
 
+/* Cancels every staged version of the page.  The caller holds the home lock. */
+void
+staging_cancel_page(const BufferTag *tag)
+{
+	LWLockAcquire(double_write_locks.staging, LW_EXCLUSIVE);
+	for (uint64 link = pg_atomic_read_u64(bucket_of(tag)); link > staging_begin(); link = staged_page(link - 1)->older)
+		if (BufferTagsEqual(&staged_page(link - 1)->tag, tag))
+			staged_page(link - 1)->cancelled = true;
+	LWLockRelease(double_write_locks.staging);
+}
+
 /* Returns whether any staged page matches, and cancels those that do if asked to. */
 static bool
 find_pages(RelFileLocator locator, ForkNumber fork, BlockNumber from, bool cancel)

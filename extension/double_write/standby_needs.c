@@ -32,6 +32,10 @@
 /* How long a need outlasts its connection, unless a slot stands for the standby. */
 #define UNPROTECTED_ABSENCE_MS	(24 * SECS_PER_HOUR * 1000)
 #define BACKUP_ABSENCE_MS		(SECS_PER_HOUR * 1000)
+#define STRANGER_ABSENCE_MS		(SECS_PER_HOUR * 1000)
+
+/* The key of a former primary's standby, which this server has yet to meet. */
+#define STRANGER_KEY 0
 
 typedef struct Standby
 {
@@ -143,6 +147,36 @@ leave_list(int code, Datum argument)
 	LWLockRelease(double_write_locks.needs);
 }
 
+/* Returns a free entry, or else that of the standby that has been away longest.  The caller holds the lock. */
+static Entry *
+spare_entry(void)
+{
+	Entry	   *spare = NULL;
+
+	foreach_entry(entry)
+	{
+		if (entry->connected)
+			continue;
+		if (entry->standby.need == NEED_NONE)
+			return entry;
+		if (spare == NULL || entry->left_at < spare->left_at)
+			spare = entry;
+	}
+	Assert(spare != NULL);
+	return spare;
+}
+
+/* After a promotion: keeps images on until the former primary's standbys have had time to connect. */
+void
+standby_needs_expect_stranger(void)
+{
+	Standby		stranger = {.key = STRANGER_KEY,.need = NEED_FOR_UNPROTECTED,.unprotected = true};
+
+	LWLockAcquire(double_write_locks.needs, LW_EXCLUSIVE);
+	*spare_entry() = (Entry) {.standby = stranger, .left_at = GetCurrentTimestamp()};
+	LWLockRelease(double_write_locks.needs);
+}
+
 /*
  * Takes an entry for this walsender, and frees those that its standby left
  * earlier.  Where two standbys share a key, one that has no need must not be
@@ -166,15 +200,7 @@ join_list(ImageNeed need)
 		}
 	}
 
-	/* With no free entry, forget the standby that has been away longest. */
-	foreach_entry(entry)
-	{
-		if (entry->connected || (own_entry != NULL && own_entry->standby.need == NEED_NONE))
-			continue;
-		if (own_entry == NULL || entry->standby.need == NEED_NONE || entry->left_at < own_entry->left_at)
-			own_entry = entry;
-	}
-	Assert(own_entry != NULL);
+	own_entry = spare_entry();
 	own_entry->standby = standby;
 	own_entry->connected = true;
 	on_shmem_exit(leave_list, 0);
@@ -268,7 +294,8 @@ has_gone(const Entry *entry, bool slots_are_loaded)
 		return true;
 	if (entry->standby.has_slot)
 		return slots_are_loaded && !slot_exists(entry->standby.key);
-	return TimestampDifferenceExceeds(entry->left_at, GetCurrentTimestamp(), UNPROTECTED_ABSENCE_MS);
+	return TimestampDifferenceExceeds(entry->left_at, GetCurrentTimestamp(),
+									  entry->standby.key == STRANGER_KEY ? STRANGER_ABSENCE_MS : UNPROTECTED_ABSENCE_MS);
 }
 
 /* Forgets the standbys that have gone, and stores the needs of the others if they changed. */
@@ -333,7 +360,11 @@ standby_needs_describe(StringInfo text)
 
 		if (standby->need == NEED_NONE || (standby->need == NEED_FOR_UNPROTECTED && allow_unprotected_standbys))
 			continue;
-		appendStringInfo(text, "%sstandby \"%s\" (%s%s)", separator, NameStr(standby->name),
+		if (standby->key == STRANGER_KEY)
+			appendStringInfo(text, "%sa standby of the former primary", separator);
+		else
+			appendStringInfo(text, "%sstandby \"%s\"", separator, NameStr(standby->name));
+		appendStringInfo(text, " (%s%s)",
 						 standby->need == NEED_FOR_BACKUP ? "a backup is running" : reason,
 						 entry->connected ? "" : "; not connected now");
 		separator = ", ";
