@@ -10,7 +10,7 @@ use PostgreSQL::Test::Utils;
 use Test::More;
 
 my $node = decoding_node('node');
-$node->configure(shared_buffers => '64MB', synchronous_commit => 'off', max_connections => 60);
+$node->configure(shared_buffers => '64MB', synchronous_commit => 'off', max_connections => 60, max_prepared_transactions => 300);
 $node->configure('pg_headway.lazy_snapshots' => 'on');
 $node->start;
 $node->query(
@@ -20,13 +20,13 @@ $node->query(
 	CREATE PUBLICATION listed');
 
 my @compared = @plugins;
+my $connection = $node->connstr('postgres') =~ s/'/''/gr;
 my $peek = "SELECT count(*) FROM pg_logical_slot_peek_binary_changes('pgoutput', NULL, NULL,
 	'proto_version', '1', 'publication_names', 'everything')";
 
 # Leaves new slots before the statement, and before $open transactions that write around it.
 sub record ($open, $sql)
 {
-	my $connection = $node->connstr('postgres') =~ s/'/''/gr;
 	my @sessions = map { "open$_" } 1 .. $open;
 	$node->query(
 		join ';',
@@ -109,24 +109,56 @@ sub catalog_buffers ($lazy)
 	return $hits;
 }
 
+# $history is a function of a count, and changes the table "often" so many times.
+sub reads_linearly ($what, $history)
+{
+	my %buffers;
+	for my $count (60, 600)
+	{
+		$node->query(
+			'DROP TABLE IF EXISTS often, root; CREATE TABLE often (id int PRIMARY KEY);
+			CREATE TABLE root (id int) PARTITION BY LIST (id)');
+		record(1, $history->($count));
+		$buffers{$count} = catalog_buffers('on');
+	}
+	cmp_ok($buffers{600}, '<', 12 * $buffers{60}, "$what: ten times as many read ten times the buffers");
+	cmp_ok($buffers{600}, '<', catalog_buffers('off'), 'which is fewer than with the setting off');
+	same_bytes_either_way($what);
+	return;
+}
+
+my $write = 'INSERT INTO often VALUES (%s)';
 for my $change (
 	'TRUNCATE often',
 	'GRANT SELECT ON often TO reader',
 	'ALTER TABLE often ALTER id SET DEFAULT %s',
 	'DROP INDEX IF EXISTS often_id_idx; CREATE INDEX ON often (id)',
-	'ALTER PUBLICATION listed ADD TABLE often; ALTER PUBLICATION listed DROP TABLE often')
+	'ALTER PUBLICATION listed ADD TABLE often; ALTER PUBLICATION listed DROP TABLE often',
+	'DROP PUBLICATION everything; CREATE PUBLICATION everything FOR ALL TABLES')
 {
-	my %buffers;
-	for my $count (60, 600)
-	{
-		$node->query('DROP TABLE IF EXISTS often; CREATE TABLE often (id int PRIMARY KEY)');
-		record(1, each_number($count, $change, 'INSERT INTO often VALUES (%s)'));
-		$buffers{$count} = catalog_buffers('on');
-	}
-	cmp_ok($buffers{600}, '<', 12 * $buffers{60}, "ten times $change reads ten times the buffers");
-	cmp_ok($buffers{600}, '<', catalog_buffers('off'), 'which is fewer than with the setting off');
-	same_bytes_either_way($change);
+	reads_linearly($change, sub ($count) { each_number($count, $change, $write) });
 }
+
+$node->query('ALTER PUBLICATION everything SET (publish_via_partition_root)');
+reads_linearly(
+	'a partition that comes and goes',
+	sub ($count) { each_number($count, 'ALTER TABLE root ATTACH PARTITION often DEFAULT', $write, 'ALTER TABLE root DETACH PARTITION often') });
+
+# Decoding goes back in time for each transaction that began before the one that it decoded last.
+my $grant = 'GRANT SELECT, UPDATE (id) ON often TO reader';
+reads_linearly(
+	'GRANTs under overlapping writers',
+	sub ($count) {
+		"SELECT dblink_connect('overlapping', '$connection');"
+		  . each_number($count, q{SELECT dblink_exec('overlapping', 'BEGIN; INSERT INTO often VALUES (-%s)')},
+			$grant, $write, q{SELECT dblink_exec('overlapping', 'COMMIT')});
+	});
+reads_linearly(
+	'GRANTs under as many open transactions',
+	sub ($count) {
+		join ';', map({ "BEGIN; INSERT INTO often VALUES ($_); PREPARE TRANSACTION '$_'; $grant; $grant" } 1 .. $count / 2),
+		  map { "COMMIT PREPARED '$_'" } sort 1 .. $count / 2;
+	});
 
 # The place where a row was last found is gone, or holds another row.
 record(0, join ';VACUUM FULL pg_class;', (each_number(30, 'TRUNCATE often', 'INSERT INTO often VALUES (%s)')) x 2);

@@ -41,7 +41,7 @@ static struct
 	bool		open;
 	Size		bytes;
 	TimestampTz started;
-} batch;
+} gathered;
 
 /* When the walsender last finished a record with time to spare. */
 static TimestampTz record_started;
@@ -75,14 +75,14 @@ start_timer(void)
 static void
 send_batch(void)
 {
-	if (!batch.open)
+	if (!gathered.open)
 		return;
 
 	/* After the stream has ended, the buffer holds the results of commands. */
 	if (MyReplicationSlot != NULL && pq_flush_if_writable() == 0 && pq_is_send_pending())
 		start_timer();
 	else
-		batch.		open = false;
+		gathered.	open = false;
 }
 
 /* Should the batch go out with the message that has just been counted in it? */
@@ -90,9 +90,9 @@ static bool
 batch_is_due(const LogicalDecodingContext *ctx, TimestampTz now)
 {
 	/* The longer a transaction took to decode, the longer it takes to free. */
-	TimestampTz since = ctx->end_xact ? Min(batch.started, record_started) : batch.started;
+	TimestampTz since = ctx->end_xact ? Min(gathered.started, record_started) : gathered.started;
 
-	return batch.bytes >= BATCH_BYTES || now - since >= BATCH_MICROSECONDS || now < since;
+	return gathered.bytes >= BATCH_BYTES || now - since >= BATCH_MICROSECONDS || now < since;
 }
 
 /* Keeps a message in the send buffer, or leaves it to core to send the batch with it. */
@@ -103,19 +103,19 @@ gather_message(LogicalDecodingContext *ctx, TimestampTz now)
 	 * Core sends the batch without telling us, such as before it waits for
 	 * WAL.
 	 */
-	if (!batch.open || !pq_is_send_pending())
+	if (!gathered.open || !pq_is_send_pending())
 	{
-		batch.		bytes = 0;
-		batch.		started = now;
+		gathered.	bytes = 0;
+		gathered.	started = now;
 
 		slot_count(SENDS, 1);
 	}
 	slot_count(MESSAGES_SENT, 1);
 
-	batch.		bytes += MESSAGE_HEADER_BYTES + ctx->out->len;
-	batch.		open = batch_decoded_output && !batch_is_due(ctx, now);
+	gathered.	bytes += MESSAGE_HEADER_BYTES + ctx->out->len;
+	gathered.	open = batch_decoded_output && !batch_is_due(ctx, now);
 
-	if (!batch.open)
+	if (!gathered.open)
 		return false;
 
 	pq_putmessage_noblock(PqMsg_CopyData, ctx->out->data, ctx->out->len);

@@ -62,6 +62,17 @@ commit_index_lists(const CommitIndex *index, TransactionId xid, SnapshotNumber s
 		!(commit->purged && snapshot_precedes(commit->last, snapshot));
 }
 
+/* Finds the first snapshot that lists xid.  All later ones see it committed too. */
+bool
+commit_index_first(const CommitIndex *index, TransactionId xid, SnapshotNumber *first)
+{
+	Commit	   *commit = index->commits ? commits_lookup(index->commits, xid) : NULL;
+
+	if (commit != NULL)
+		*first = commit->first;
+	return commit != NULL;
+}
+
 uint32
 commit_index_count(const CommitIndex *index)
 {

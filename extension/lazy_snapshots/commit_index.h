@@ -22,6 +22,7 @@ typedef struct CommitIndex
 
 extern void commit_index_add(CommitIndex *index, TransactionId xid, SnapshotNumber first);
 extern bool commit_index_lists(const CommitIndex *index, TransactionId xid, SnapshotNumber snapshot);
+extern bool commit_index_first(const CommitIndex *index, TransactionId xid, SnapshotNumber *first);
 extern void commit_index_purge(CommitIndex *index, TransactionId xmin,
 							   SnapshotNumber oldest, SnapshotNumber newest);
 extern uint32 commit_index_count(const CommitIndex *index);

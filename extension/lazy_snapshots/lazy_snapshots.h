@@ -73,7 +73,7 @@ typedef struct Decoder
 		XLogRecPtr	changed_at; /* the latest commit that changed an answer */
 	}			publications;
 
-	/* The catalog scans that replays have made; both NULL at first. */
+	/* The catalog scans that have been slow; both NULL at first. */
 	struct
 	{
 		MemoryContext context;
@@ -129,6 +129,7 @@ extern void publication_caches_on_commit(Decoder *decoder, const SharedInvalidat
 extern bool row_versions_next(IndexScanDesc scan, TupleTableSlot *slot);
 
 /* version_sets.c */
+extern bool version_sets_have_list(const Decoder *decoder, IndexScanDesc scan);
 extern bool version_sets_next(Decoder *decoder, IndexScanDesc scan, TupleTableSlot *slot);
 
 static inline XLogReaderState *

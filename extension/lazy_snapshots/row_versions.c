@@ -30,6 +30,9 @@
 /* Beyond this many, all are forgotten, and those of dropped objects with them. */
 #define MAX_REMEMBERED_ROWS 16384
 
+/* A row that is further ahead than this is found sooner in a list of its versions. */
+#define FEW_UPDATES 8
+
 typedef struct RowKey
 {
 	Oid			index;
@@ -94,11 +97,12 @@ has_key(IndexScanDesc scan, RowKey key, TupleTableSlot *slot)
 
 /* Follows a row's updates from a position, and leaves the visible version in slot. */
 static bool
-follow_updates(IndexScanDesc scan, RowKey key, ItemPointerData position, TupleTableSlot *slot)
+follow_updates(const Decoder *decoder, IndexScanDesc scan, RowKey key, ItemPointerData position, TupleTableSlot *slot)
 {
 	Relation	catalog = scan->heapRelation;
 	BlockNumber blocks = RelationGetNumberOfBlocks(catalog);
 	TransactionId updater = InvalidTransactionId;
+	uint64		updates = 0;
 
 	/*
 	 * VACUUM may since have cut the catalog short, or given the place to
@@ -126,6 +130,8 @@ follow_updates(IndexScanDesc scan, RowKey key, ItemPointerData position, TupleTa
 		updater = HeapTupleHeaderGetUpdateXid(row);
 		LockBuffer(buffer, BUFFER_LOCK_UNLOCK);
 		if (!TransactionIdIsValid(updater) || ItemPointerEquals(&position, &slot->tts_tid))
+			break;
+		if (++updates == FEW_UPDATES && version_sets_have_list(decoder, scan))
 			break;
 		CHECK_FOR_INTERRUPTS();
 	}
@@ -179,7 +185,7 @@ row_versions_next(IndexScanDesc scan, TupleTableSlot *slot)
 		key.values[i] = DatumGetObjectId(scan->keyData[i].sk_argument);
 	last = remembered_rows ? hash_search(remembered_rows, &key, HASH_FIND, NULL) : NULL;
 
-	if (last != NULL && follow_updates(scan, key, last->position, slot))
+	if (last != NULL && follow_updates(decoder, scan, key, last->position, slot))
 		scan->xs_recheck = false;
 	else if (!version_sets_next(decoder, scan, slot))
 		return false;

@@ -12,8 +12,10 @@ static void
 an_xid_is_listed_from_its_commit_until_its_purge(void **state)
 {
 	CommitIndex index = {0};
+	SnapshotNumber first = 0;
 
 	assert_false(commit_index_lists(&index, 100, 1));
+	assert_false(commit_index_first(&index, 100, &first));
 	commit_index_add(&index, 100, 5);
 	commit_index_add(&index, 100, 6);
 	commit_index_add(&index, 200, 6);
@@ -24,7 +26,11 @@ an_xid_is_listed_from_its_commit_until_its_purge(void **state)
 		assert_int_equal(commit_index_lists(&index, 100, snapshot), snapshot >= 5 && snapshot <= 7);
 		assert_int_equal(commit_index_lists(&index, 200, snapshot), snapshot >= 6);
 	}
+	assert_true(commit_index_first(&index, 100, &first));
+	assert_int_equal(first, 5);
+
 	commit_index_purge(&index, 150, 8, 8);
+	assert_false(commit_index_first(&index, 100, &first));
 	assert_int_equal(commit_index_count(&index), 1);
 }
 
