@@ -126,15 +126,25 @@ $sync->wait_for_catchup($async);
 is($async->rows, 'first promoted restarted shutdown', 'when the stalled standby is promoted, the held one follows without a rewind');
 
 # A lagging cascade is the quorum of its upstream, once that is promoted.
-my $cascade = $async->new_standby('cascade');
-$cascade->start;
-$async->set(synchronous_standby_names => 'cascade');
+my ($cascade, $at_fork) = map { $async->new_standby($_) } qw(cascade at_fork);
+$_->start for $cascade, $at_fork;
+$async->set(synchronous_standby_names => 'ANY 1 (cascade, at_fork)');
 $async->wait_for_catchup($cascade, 'replay', $sync->lsn('flush'));
 my $paused = $cascade->query('SELECT pid FROM pg_stat_wal_receiver');
 kill 'STOP', $paused;
 $sync->query('INSERT INTO t SELECT generate_series(1, 40000)');
 $sync->wait_for_catchup($async);
+$async->set(primary_conninfo => '');
+$async->wait_until('SELECT count(*) = 0 FROM pg_stat_wal_receiver');
+$async->wait_for_catchup($at_fork, 'replay', $async->lsn('receive'));
+$at_fork->signal_receiver('STOP');
 $async->promote;
+
+# Its position could lie beyond the fork, and would then acknowledge new commits.
+$async->wait_until("SELECT held FROM headway.wal_senders JOIN pg_stat_replication USING (pid) WHERE application_name = 'at_fork'");
+is($async->query("SELECT sync_state FROM pg_stat_replication WHERE application_name = 'at_fork'"),
+	'async', 'a standby that has all of the old timeline joins the quorum only on the new one');
+$at_fork->kill_all;
 kill 'CONT', $paused;
 $async->query("INSERT INTO t VALUES ('cascaded')");
 pass('a candidate that connected to a standby is not held after promotion');
