@@ -198,29 +198,44 @@ subtest 'dead WAL replaces no other' => sub {
 	$_->stop('immediate') for $dead, $current;
 };
 
-for my $way ('takes no early WAL', 'starts without standby.signal')
-{
-	subtest "a standby that missed the promotion of one that $way" => sub {
-		my ($primary, $dead, $promoted) = Headway::EarlySender->launch_cluster(2);
-		$way =~ /signal/ ? $promoted->stop : $promoted->set('pg_headway.early_send' => 'off');
-		$primary->wait_until('SELECT count(*) = 1 FROM headway.wal_senders WHERE sends_early');
-		$primary->commit_unflushed($primary->noise(32000), $dead);
-		$primary->lose_unflushed;
-		if ($way =~ /signal/)
-		{
-			unlink $promoted->data_dir . '/standby.signal';
-			$promoted->start;
-		}
-		else
-		{
-			$promoted->promote;
-		}
-		cmp_ok(
-			$promoted->query("SELECT pg_current_wal_flush_lsn() - '0/0'"),
-			'>', $dead->received, 'cannot outrank the new primary with dead WAL');
-		$_->stop('immediate') for $dead, $promoted;
-	};
-}
+subtest 'a standby that missed a promotion' => sub {
+	my ($primary, $dead, $promoted) = Headway::EarlySender->launch_cluster(2);
+	$promoted->set('pg_headway.early_send' => 'off');
+	$primary->wait_until('SELECT count(*) = 1 FROM headway.wal_senders WHERE sends_early');
+	$primary->commit_unflushed($primary->noise(32000), $dead);
+	$primary->lose_unflushed;
+	$promoted->promote;
+	cmp_ok(
+		$promoted->query("SELECT pg_current_wal_flush_lsn() - '0/0'"),
+		'>', $dead->received, 'cannot outrank the new timeline with dead WAL');
+	$_->stop('immediate') for $dead, $promoted;
+};
+
+subtest 'a standby that has once started without standby.signal' => sub {
+	my ($first, $second, $current) = Headway::EarlySender->launch_cluster(2);
+
+	# It is a former primary, so it has both the padding flag and a replay limit.
+	$first->power_cut(loss => 0);
+	$second->promote;
+	follow($_, $second) for $first, $current;
+	$current->reload;
+	$first->start;
+	$second->query('CHECKPOINT');
+	$second->wait_for_catchup($first);
+	$second->wait_until_early($first);
+	$first->query('CHECKPOINT');
+	$first->power_cut(loss => 0);
+	$second->query("INSERT INTO t VALUES ('" . $second->noise(4000) . "')");
+	$second->power_cut;
+
+	unlink $first->data_dir . '/standby.signal';
+	$first->start;
+	$first->stop;
+	$first->set_standby_mode;
+	$first->start;
+	cmp_ok($current->received, '>', $first->received, 'does not outrank one with more commits');
+	$_->stop('immediate') for $first, $current;
+};
 
 subtest 'segments recycled from an abandoned timeline' => sub {
 	my ($primary, $first, $second) = Headway::EarlySender->launch_cluster(2);

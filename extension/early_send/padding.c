@@ -145,6 +145,16 @@ insert_noop(XLogRecPtr from, XLogRecPtr to)
 	pfree(zeros);
 }
 
+/* A crashed primary that runs as a standby owes its padding until another server has taken over. */
+static bool
+another_has_taken_over(void)
+{
+	TimeLineID	replayed;
+
+	GetXLogReplayRecPtr(&replayed);
+	return replayed > padding->owed.timeline;
+}
+
 static void
 write_padding(const ControlFileData *control)
 {
@@ -154,6 +164,8 @@ write_padding(const ControlFileData *control)
 	/* Release 0.1.0 sent all the way to the last page. */
 	if (padding->owed.lead == wal_segment_size && start < target)
 		target = last_page_start(start, wal_segment_size);
+	if (!ArchiveRecoveryRequested && another_has_taken_over())
+		target = start;
 	for (XLogRecPtr at = start; at < target; at = GetXLogInsertEndRecPtr())
 		insert_noop(at, Min(target, at + MAX_RECORD_BYTES));
 	if (start < target)
@@ -165,16 +177,6 @@ write_padding(const ControlFileData *control)
 	/* After a crash while pg_control says "shut down", the padding is overwritten. */
 	if (padding->may_exist && control->state != DB_SHUTDOWNED)
 		remove_flag();
-}
-
-/* A crashed primary that runs as a standby owes its padding until another server has taken over. */
-static bool
-is_still_owed(void)
-{
-	TimeLineID	replayed;
-
-	GetXLogReplayRecPtr(&replayed);
-	return RecoveryInProgress() && replayed <= padding->owed.timeline;
 }
 
 static void
@@ -190,7 +192,7 @@ at_stage(ServerStage stage, const ControlFileData *control)
 	}
 	else if (stage == padding_stage)
 		write_padding(control);
-	else if (stage == STAGE_SHUT_DOWN && padding->may_exist && !is_still_owed())
+	else if (stage == STAGE_SHUT_DOWN && padding->may_exist && (!RecoveryInProgress() || another_has_taken_over()))
 	{
 		/* Senders may still be running, but no WAL is left to send early. */
 		state_file_remove(&flag_kind, LOG);

@@ -29,9 +29,6 @@ promotion_begin(XLogRecPtr replayed)
 {
 	StandbyWal	wal;
 
-	/* Another standby may hold more WAL that the primary lost than this one does. */
-	padding_request();
-
 	find_end_of_wal(replayed);
 	limit_lift_if_idle(ERROR);
 	wal = standby_wal();
@@ -106,7 +103,13 @@ record_shared_wal(StandbyWal wal, char **reason)
 	*reason = psprintf(HISTORY_SHARED_FORMAT "; %s", LSN_FORMAT_ARGS(shared), *reason);
 }
 
-/* A new timeline begins, however recovery has ended. */
+/*
+ * A new timeline begins, however recovery has ended.
+ *
+ * A start without standby.signal stays on its timeline, and is not padded.  It
+ * may be an accident, and the padding would make a standby that lacks commits
+ * win the next election.
+ */
 void
 promotion_branching(char **reason)
 {

@@ -11,7 +11,6 @@
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xlogrecovery.h"
-#include "primary.h"
 #include "standby.h"
 #include "wal_scan.h"
 
@@ -142,13 +141,7 @@ static void
 at_stage(ServerStage stage, const ControlFileData *control)
 {
 	if (stage == STAGE_BEFORE_INIT)
-	{
 		limit_load(control);
-
-		/* A standby may be promoted by this very start, with no new timeline. */
-		if (early_send && (control->state == DB_IN_ARCHIVE_RECOVERY || control->state == DB_SHUTDOWNED_IN_RECOVERY))
-			padding_request();
-	}
 	else if (stage == STAGE_BEFORE_REDO)
 		at_start(control);
 	else if (stage == STAGE_BEFORE_OPEN && standby_wal().state != LIMIT_NONE)

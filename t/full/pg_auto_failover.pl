@@ -79,6 +79,9 @@ sub leave_behind
 {
 	my ($standby) = @_;
 	start_load($ledger, $primary, @nodes);
+
+	# pg_autoctl does not sync the directory after it has made standby.signal.
+	$standby->on_disk(sub { system_or_bail('sync', $standby->data_dir) });
 	$standby->power_cut;
 	$ledger->wait_for_commits(50);
 	return;
