@@ -174,7 +174,10 @@ write_padding(const ControlFileData *control)
 					   LSN_FORMAT_ARGS(start), LSN_FORMAT_ARGS(target)));
 	padding->owed.lead = 0;
 
-	/* After a crash while pg_control says "shut down", the padding is overwritten. */
+	/*
+	 * After a crash while pg_control says "shut down", the padding is
+	 * overwritten.
+	 */
 	if (padding->may_exist && control->state != DB_SHUTDOWNED)
 		remove_flag();
 }

@@ -66,7 +66,10 @@ check_snapshot(List *range_table, List *permissions, bool report_violation)
 {
 	if (released_in == MyProc->vxid.lxid && ActiveSnapshotSet() && names_user_relation(permissions))
 	{
-		/* This advertises today's oldest running transaction.  If that is the snapshot's, no row has gone. */
+		/*
+		 * This advertises today's oldest running transaction.  If that is the
+		 * snapshot's, no row has gone.
+		 */
 		GetCatalogSnapshot(RelationRelationId);
 		if (TransactionIdPrecedes(GetActiveSnapshot()->xmin, MyProc->xmin))
 			ereport(ERROR,

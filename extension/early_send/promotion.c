@@ -68,7 +68,7 @@ promotion_open_target(void)
 bool
 promotion_at_end_of_wal(void)
 {
-	StandbyState	state = standby_wal().state;
+	StandbyState state = standby_wal().state;
 	XLogRecPtr	replayed = GetXLogReplayRecPtr(NULL);
 
 	if (state == LIMIT_NONE || state == LIMIT_PROMOTING || replayed == InvalidXLogRecPtr)
@@ -115,7 +115,10 @@ promotion_branching(char **reason)
 {
 	StandbyWal	wal = standby_wal();
 
-	/* Another standby may hold WAL that the primary lost, even if this one holds none. */
+	/*
+	 * Another standby may hold WAL that the primary lost, even if this one
+	 * holds none.
+	 */
 	if (early_send || receiver->was_offered_early || wal.state != LIMIT_NONE)
 		padding_request();
 	if (wal.state == LIMIT_PROMOTING || wal.state == LIMIT_OVERRUN)

@@ -110,7 +110,10 @@ await_last_confirmation(int code, Datum argument)
 	TimestampTz deadline = TimestampTzPlusMilliseconds(GetCurrentTimestamp(), LAST_CONFIRMATION_MS);
 	long		remaining = LAST_CONFIRMATION_MS;
 
-	/* The state is WALRCV_STOPPING if it is the startup process that stops us. */
+	/*
+	 * The state is WALRCV_STOPPING if it is the startup process that stops
+	 * us.
+	 */
 	if (!told_to_stop || connection.handle == NULL || WalRcv->walRcvState == WALRCV_STOPPING)
 		return;
 	while (connection.stream.confirmed < written && remaining > 0)
@@ -266,7 +269,10 @@ before_sleep(WalReceiverConn *handle)
 	else if (connection.has_heard && connection.stream.confirmed == connection.stream.received)
 		limit_lift_if_idle(ERROR);
 
-	/* A primary soon confirms what it sends.  A standby that passes WAL on has lost its primary. */
+	/*
+	 * A primary soon confirms what it sends.  A standby that passes WAL on
+	 * has lost its primary.
+	 */
 	if (receiver->upstream == UPSTREAM_SENDS_FLUSHED && promotion_open_target())
 		XLogWalRcvPublish(standby_wal().overrun, connection.timeline);
 

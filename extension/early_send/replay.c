@@ -35,8 +35,9 @@ page_limit(XLogRecPtr page)
 	XLogRecPtr	limit = limit_of_replay(&wal);
 
 	/*
-	 * A segment's last page holds no unconfirmed WAL.  A short read of it could
-	 * make core stream from the next segment, and leave a hole in this one.
+	 * A segment's last page holds no unconfirmed WAL.  A short read of it
+	 * could make core stream from the next segment, and leave a hole in this
+	 * one.
 	 */
 	if (limit >= page && page == last_page_start(page, wal_segment_size))
 		return XLOG_BLCKSZ;
@@ -129,7 +130,10 @@ at_start(const ControlFileData *control)
 		return;
 	}
 
-	/* The walreceiver has had to fetch the checkpoint, so pg_wal holds nothing else. */
+	/*
+	 * The walreceiver has had to fetch the checkpoint, so pg_wal holds
+	 * nothing else.
+	 */
 	if (WalRcvStreaming())
 		return;
 	find_end_of_wal(start);

@@ -119,7 +119,7 @@ file_contents(const StandbyWal *wal)
 static bool
 change_state(StandbyWal wal, StandbyState state, int elevel)
 {
-	StandbyState	old_state PG_USED_FOR_ASSERTS_ONLY = shared->wal.state;
+	StandbyState old_state PG_USED_FOR_ASSERTS_ONLY = shared->wal.state;
 	LimitFile	file;
 
 	Assert(state != LIMIT_PROMOTING || old_state != LIMIT_NONE);
@@ -213,7 +213,10 @@ limit_load(const ControlFileData *control)
 	StateVerdict verdict = state_file_read(&limit_kind, &file);
 	StandbyWal	wal = {LIMIT_ENFORCED, file.timeline, file.confirmed,.written = UNKNOWN_POSITION};
 
-	/* A start without standby.signal replays all WAL, and does not record how far it got. */
+	/*
+	 * A start without standby.signal replays all WAL, and does not record how
+	 * far it got.
+	 */
 	bool		replayed_all = file.promoting && control->state == DB_IN_CRASH_RECOVERY;
 
 	if (verdict == STATE_MISSING && !state_file_is_guarded(&limit_kind))
@@ -230,7 +233,10 @@ limit_load(const ControlFileData *control)
 				errdetail("The last WAL segment is replayed only as far as it was before, until it has been received again or this server is promoted."),
 				errhint("Let this standby reconnect to its primary."));
 
-	/* What was replayed must be replayed again.  Except in a promotion, it was confirmed. */
+	/*
+	 * What was replayed must be replayed again.  Except in a promotion, it
+	 * was confirmed.
+	 */
 	if (!file.promoting)
 		wal.confirmed = Max(wal.confirmed, control->minRecoveryPoint);
 	else if (replayed_all || control->minRecoveryPoint > wal.confirmed)
@@ -241,7 +247,10 @@ limit_load(const ControlFileData *control)
 	shared->file_is_damaged = verdict != STATE_VALID;
 	share(&wal);
 
-	/* The promotion left no trace, and the file must not say otherwise once replay goes on. */
+	/*
+	 * The promotion left no trace, and the file must not say otherwise once
+	 * replay goes on.
+	 */
 	if (file.promoting && wal.state == LIMIT_ENFORCED)
 		limit_set_state(LIMIT_ENFORCED, FATAL);
 }
@@ -327,8 +336,9 @@ limit_found_end(TimeLineID timeline, XLogRecPtr timeline_start, XLogRecPtr end, 
 		share(&wal);
 
 	/*
-	 * What lies beyond the fork is dead.  What lies before it may still differ
-	 * from the new primary's WAL, so it stays unconfirmed until it is sent again.
+	 * What lies beyond the fork is dead.  What lies before it may still
+	 * differ from the new primary's WAL, so it stays unconfirmed until it is
+	 * sent again.
 	 */
 	if (wal.state == LIMIT_ENFORCED && fork <= wal.confirmed)
 		discard_and_lift(ERROR);
@@ -346,7 +356,10 @@ limit_begin_stream(TimeLineID timeline, XLogRecPtr start)
 {
 	StandbyWal	wal;
 
-	/* Replay has passed the fork, so the rest of the old timeline is of no use. */
+	/*
+	 * Replay has passed the fork, so the rest of the old timeline is of no
+	 * use.
+	 */
 	if (shared->wal.state == LIMIT_ENFORCED && shared->wal.timeline != timeline)
 		discard_and_lift(ERROR);
 
@@ -435,8 +448,9 @@ limit_confirm(TimeLineID timeline, XLogRecPtr confirmed)
 	else if (enters_segment)
 	{
 		/*
-		 * After a restart, the limit's segment is streamed again.  So the limit
-		 * leaves a segment durably, before a slot is told that it may go.
+		 * After a restart, the limit's segment is streamed again.  So the
+		 * limit leaves a segment durably, before a slot is told that it may
+		 * go.
 		 */
 		change_state(wal, wal.state, elevel);
 	}

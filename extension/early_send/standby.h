@@ -21,9 +21,9 @@ typedef enum StandbyState
 
 	/*
 	 * A promotion is half done: it was interrupted after it had changed the
-	 * data files, or recovery_target_lsn has asked for unconfirmed WAL.  Replay
-	 * goes that far.  The upstream server must repeat those very bytes before
-	 * this standby follows it any further.
+	 * data files, or recovery_target_lsn has asked for unconfirmed WAL.
+	 * Replay goes that far.  The upstream server must repeat those very bytes
+	 * before this standby follows it any further.
 	 */
 	LIMIT_OVERRUN,
 } StandbyState;
@@ -31,7 +31,7 @@ typedef enum StandbyState
 /* What a standby knows about the end of its WAL. */
 typedef struct StandbyWal
 {
-	StandbyState	state;
+	StandbyState state;
 	TimeLineID	timeline;		/* of the last bytes */
 	XLogRecPtr	confirmed;		/* before this, WAL is confirmed and synced */
 	XLogRecPtr	overrun;		/* in LIMIT_OVERRUN, how far replay may go */
