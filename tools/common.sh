@@ -9,6 +9,9 @@ JOBS=${JOBS:-$(getconf _NPROCESSORS_ONLN)}
 # PostgreSQL refuses to run as root, so root runs servers as this user.
 SERVER_USER=nobody
 
+# A suite of Debian that has PostgreSQL 18.
+export POSTGRESQL_SUITE=forky
+
 # A calling make's variables (PREFIX, PG_CONFIG, DESTDIR) must not reach
 # PostgreSQL's makefiles, which also misbehave as a sub-make.
 unset MAKEFLAGS MAKELEVEL MFLAGS DESTDIR VPATH
@@ -65,19 +68,31 @@ debian_mirror() {
 	apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Created-By: Packages' | sed -n 1p
 }
 
-# apt_in_suite DIRECTORY deb|deb-src SUITE ARGUMENT...: runs apt-get for one of
-# Debian's suites, in DIRECTORY/downloads.  Its private state needs no root, and
-# leaves the system's alone.
+# apt_as_root ARGUMENT...: runs apt-get unattended, through sudo if need be.
+apt_as_root() {
+	local elevate=()
+	is_root || elevate=(sudo)
+	"${elevate[@]}" env DEBIAN_FRONTEND=noninteractive \
+		apt-get -o DPkg::Lock::Timeout=300 -y --no-install-recommends "$@"
+}
+
+# private_apt DIRECTORY ARGUMENT...: runs apt-get on the repositories that
+# DIRECTORY/parts lists, in DIRECTORY/downloads.  Its private state needs no
+# root, and leaves the system's alone.
+private_apt() {
+	local scratch=$1
+	shift
+	mkdir -p "$scratch"/{lists/partial,cache/archives/partial,downloads}
+	env -C "$scratch/downloads" apt-get -o Dir::Etc::SourceList=/dev/null \
+		-o "Dir::Etc::SourceParts=$scratch/parts" -o "Dir::State::Lists=$scratch/lists" \
+		-o "Dir::Cache=$scratch/cache" -o "APT::Sandbox::User=$(id -un)" "$@"
+}
+
+# apt_in_suite DIRECTORY deb|deb-src SUITE ARGUMENT...: private_apt for one of
+# Debian's suites, from the mirror that this machine uses.
 apt_in_suite() {
-	local scratch=$1 type=$2 suite=$3
+	local scratch=$1 type=$2 suite=$3 mirror
 	shift 3
-	local mirror options=(
-		-o "Dir::Etc::SourceList=$scratch/sources.list"
-		-o "Dir::Etc::SourceParts=$scratch/parts"
-		-o "Dir::State::Lists=$scratch/lists"
-		-o "Dir::Cache=$scratch/cache"
-		-o "APT::Sandbox::User=$(id -un)"
-	)
 	command -v apt-get || return
 	mirror=$(debian_mirror)
 	if [ -z "$mirror" ] && is_root; then
@@ -88,11 +103,19 @@ apt_in_suite() {
 		echo "apt knows no Debian mirror; on Debian, run apt-get update"
 		return 1
 	fi
-	mkdir -p "$scratch"/{parts,lists/partial,cache/archives/partial,downloads}
+	mkdir -p "$scratch/parts"
 	echo "$type [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $suite main" \
-		>"$scratch/sources.list"
-	apt-get "${options[@]}" --error-on=any update &&
-		(cd "$scratch/downloads" && apt-get "${options[@]}" "$@")
+		>"$scratch/parts/debian.list"
+	private_apt "$scratch" --error-on=any update && private_apt "$scratch" "$@"
+}
+
+# apply_core_hooks TREE: patches PostgreSQL's source, exactly or not at all.
+apply_core_hooks() {
+	local report
+	if ! report=$(patch -d "$1" -p1 --fuzz=0 --forward --batch --no-backup-if-mismatch <"$ROOT/core_hooks.patch" 2>&1); then
+		grep -B1 -v -e '^patching file' -e 'succeeded at' <<<"$report" >&2
+		die "core_hooks.patch does not apply to this PostgreSQL source; use the tested release (see tools/fetch.sh), or rebase the patch"
+	fi
 }
 
 # Keeps the build inside the checkout unless the servers' user cannot reach it

@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
 # Prints the path of a checked source tarball: fetch.sh postgresql|pgtap|pg-auto-failover|repmgr|wal2json
 #
-# Tried in order: the file named by the variable below, such as PG_TARBALL,
-# Debian's source package, the project's own download.
+# Tried in order: the file named by the variable below, such as PG_TARBALL; the
+# pinned release, from Debian or from its makers; Debian's other release.
 
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
 
 case ${1:-} in
 postgresql)
-	variable=PG_TARBALL package=postgresql-18 suite=forky version=18.6
+	variable=PG_TARBALL package=postgresql-18 suite=$POSTGRESQL_SUITE version=18.6
 	sha256=555610c24d53e4316da5b7d3fc25c279d96856d5e0e23ee308c328c5fa881d9f
 	url=https://ftp.postgresql.org/pub/source/v$version/postgresql-$version.tar.bz2
 	;;
@@ -21,17 +21,17 @@ pgtap)
 pg-auto-failover)
 	variable=PG_AUTO_FAILOVER_TARBALL package=pg-auto-failover suite=trixie version=2.2
 	sha256=0f4018564e620592fcfb43d52ea2bc3ccba33bd824352fa9c7e55eb2ba0a4f6c
-	url=https://deb.debian.org/debian/pool/main/p/$package/${package}_$version.orig.tar.gz
+	url=https://github.com/hapostgres/pg_auto_failover/archive/refs/tags/v$version.tar.gz
 	;;
 repmgr)
 	variable=REPMGR_TARBALL package=repmgr suite=trixie version=5.5.0+debpgdg
 	sha256=d847c650b6b62cadf3eaedda8e23ae00e55c5221c44b5c43fda9a0d679c799ae
-	url=https://deb.debian.org/debian/pool/main/r/$package/${package}_$version.orig.tar.gz
+	url= # only Debian has this tarball
 	;;
 wal2json)
 	variable=WAL2JSON_TARBALL package=wal2json suite=trixie version=2.6
 	sha256=18b4bdec28c74a8fc98a11c72de38378a760327ef8e5e42e975b0029eb96ba0d
-	url=https://deb.debian.org/debian/pool/main/w/$package/${package}_$version.orig.tar.gz
+	url=https://github.com/eulerto/wal2json/archive/refs/tags/wal2json_${version/./_}.tar.gz
 	;;
 *) die "usage: $0 postgresql|pgtap|pg-auto-failover|repmgr|wal2json" ;;
 esac
@@ -55,33 +55,43 @@ if [ -n "$named" ]; then
 	exit 0
 fi
 
-# Only a checked download is ever renamed to this.
-tarball=$BUILD_DIR/downloads/$package.tar
-if [ -f "$tarball" ]; then
-	echo "$tarball"
-	exit 0
-fi
+# Only a checked download is ever renamed to one of these.
+pinned=$BUILD_DIR/downloads/$package-$version.tar
+stand_in_suffix=-instead-of-$version.tar
 
-mkdir -p "$BUILD_DIR/downloads"
-scratch=$(mktemp -d "$BUILD_DIR/downloads/partial.XXXXXX")
-trap 'rm -rf "$scratch"' EXIT
-log=$BUILD_DIR/logs/fetch-$package.log
+download() {
+	local log=$BUILD_DIR/logs/fetch-$package.log from_debian='' other
+	mkdir -p "$BUILD_DIR/downloads"
+	scratch=$(mktemp -d "$BUILD_DIR/downloads/partial.XXXXXX")
+	trap 'rm -rf "$scratch"' EXIT
 
-say "Fetching the source of $package"
-if apt_in_suite "$scratch" deb-src "$suite" source --tar-only --download-only "$package" >"$log" 2>&1; then
-	download=$(find "$scratch/downloads" -name "${package}_*.orig.tar.*" ! -name '*.asc')
-else
-	download=$scratch/${package}_$version.orig.tar
-	if ! curl --fail --silent --show-error --location --output "$download" "$url" >>"$log" 2>&1; then
+	say "Fetching the source of $package"
+	if apt_in_suite "$scratch" deb-src "$suite" source --tar-only --download-only "$package" >"$log" 2>&1; then
+		from_debian=$(find "$scratch/downloads" -name "${package}_*.orig.tar.*" ! -name '*.asc')
+	fi
+
+	if [ -n "$from_debian" ] && has_tested_checksum "$from_debian"; then
+		mv "$from_debian" "$pinned"
+	elif [ -n "$url" ] && curl --fail --silent --show-error --location --output "$scratch/tarball" "$url" >>"$log" 2>&1; then
+		has_tested_checksum "$scratch/tarball" ||
+			die "the download of $package $version has the wrong checksum; try again, or name a tarball with $variable="
+		mv "$scratch/tarball" "$pinned"
+	elif [ -n "$from_debian" ]; then
+		other=${from_debian##*_}
+		mv "$from_debian" "$BUILD_DIR/downloads/$package-${other%.orig.tar.*}$stand_in_suffix"
+	else
 		tail -n 10 "$log" >&2
 		die "could not download $package; check the network, or name a tarball with $variable="
 	fi
-fi
+}
 
-if [[ $download != *"_$version.orig."* ]]; then
-	say "Debian now has ${download##*/}, which apt authenticated; it is untested, as the tests ran on $version"
-elif ! has_tested_checksum "$download"; then
-	die "the download of $package $version has the wrong checksum; try again, or name a tarball with $variable="
+cached() {
+	compgen -G "$pinned" || compgen -G "$BUILD_DIR/downloads/$package-*$stand_in_suffix"
+}
+
+cached >/dev/null || download
+tarball=$(cached)
+if [ "$tarball" != "$pinned" ]; then
+	say "$package $version could not be had; using Debian's $tarball, which apt authenticated and which is untested; remove it to try again"
 fi
-mv "$download" "$tarball"
 echo "$tarball"

@@ -7,7 +7,7 @@
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
 
-suite=forky
+suite=$POSTGRESQL_SUITE
 home=$BUILD_DIR/outside/pgbackrest
 program=$BUILD_DIR/outside/bin/pgbackrest
 [ ! -x "$program" ] || exit 0
