@@ -14,14 +14,18 @@ endif
 
 .PHONY: $(OWN_COMMANDS)
 .NOTPARALLEL:
-export PREFIX ONLY
+export PREFIX LIKE INTO ONLY
 
 server:
+ifdef LIKE
+	@$(srcroot)/tools/like.sh "$$LIKE" "$$PREFIX"
+else
 	@$(srcroot)/tools/packages.sh build
 	@$(srcroot)/tools/server.sh release "$$PREFIX"
+endif
 
 patch:
-	@$(srcroot)/tools/source.sh save
+	@$(srcroot)/tools/source.sh save "$$INTO"
 
 demo bench:
 	@$(srcroot)/tools/bench.sh $@
@@ -90,6 +94,14 @@ COMPILE.c += -MMD -MP -MF .deps/$(subst /,_,$@).d
 
 $(OBJS): .deps/server
 
+# Only the source shows whether another release has changed what we mirror.
+PG_SOURCE ?= $(shell sed -n 's/^abs_top_srcdir = //p' $(top_builddir)/src/Makefile.global)
+ifneq ($(VERSION),$(shell sed -n 's/^release //p' $(srcroot)/extension/mirrors.txt))
+$(OBJS): | check-mirrors
+endif
+check-mirrors:
+	@$(srcroot)/tools/mirrors.pl check '$(PG_SOURCE)' $(VERSION)
+
 # Each script is the module's file of that name, then each feature's.
 sql_parts = $(srcroot)/extension/pg_headway_advise.sql $(srcroot)/extension/$(1) \
 	$(sort $(wildcard $(srcroot)/extension/*/$(1)))
@@ -110,6 +122,6 @@ uninstall: uninstall-by-name
 uninstall-by-name:
 	rm -f '$(DESTDIR)$(docdir)/$(docmoduledir)/$(notdir $(DOCS))' '$(DESTDIR)$(bindir)/$(notdir $(SCRIPTS))'
 
-.PHONY: FORCE pgtap uninstall-by-name
+.PHONY: FORCE check-mirrors pgtap uninstall-by-name
 
 endif

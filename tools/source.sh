@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Keeps the patched work tree and core_hooks.patch in step.
 #
-#   source.sh apply    bring the work tree up to date with the patch
-#   source.sh save     rewrite the patch from the work tree
+#   source.sh apply            bring the work tree up to date with the patch
+#   source.sh save [COMMIT]    fold the work tree's edits into the patch's commits,
+#                              or all into the one of that number
 
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
@@ -17,8 +18,9 @@ applied_stamp=$BUILD_DIR/postgres.applied
 scratch=$(mktemp -d "$BUILD_DIR/source.XXXXXX")
 trap 'rm -rf "$scratch"' EXIT
 
-patch_header() {
-	sed '/^--- /,$d' "$patch_file"
+# Of the hunks alone, so that editing a commit's message disturbs nothing.
+patch_sum() {
+	sed -n '/^---$/!{/^[-+ ]/p}' "$patch_file" | sha256sum
 }
 
 # The work tree's changes, with no dates or local paths in them.
@@ -32,12 +34,12 @@ work_tree_diff() {
 
 # The stamp holds two sums: the patch as applied, and the tree that it gave.
 write_applied_stamp() {
-	{ sha256sum <"$patch_file" && work_tree_diff | sha256sum; } >"$scratch/stamp"
+	{ patch_sum && work_tree_diff | sha256sum; } >"$scratch/stamp"
 	mv "$scratch/stamp" "$applied_stamp"
 }
 
 patch_is_applied() {
-	[ -f "$applied_stamp" ] && [ "$(sha256sum <"$patch_file")" = "$(sed -n 1p "$applied_stamp")" ]
+	[ -f "$applied_stamp" ] && [ "$(patch_sum)" = "$(sed -n 1p "$applied_stamp")" ]
 }
 
 refuse_to_lose_edits() {
@@ -74,11 +76,7 @@ apply() {
 	refuse_to_lose_edits "core_hooks.patch has changed"
 	say "Applying core_hooks.patch"
 	cp -al "$PRISTINE_TREE" "$scratch/patched"
-	if ! patch -d "$scratch/patched" -p1 --fuzz=0 --forward --batch --no-backup-if-mismatch \
-		<"$patch_file" >"$scratch/patch.log" 2>&1; then
-		grep -B1 -v -e '^patching file' -e 'succeeded at' "$scratch/patch.log" >&2
-		die "core_hooks.patch does not apply to this PostgreSQL source; name the tested release (see tools/fetch.sh) with PG_TARBALL=, or rebase the patch"
-	fi
+	apply_core_hooks "$scratch/patched"
 	rm -f "$applied_stamp"
 	# Unchanged files keep their times, so only what changed is rebuilt.
 	rsync -rlp --checksum --delete "$scratch/patched/" "$PATCHED_TREE/"
@@ -87,13 +85,16 @@ apply() {
 
 save() {
 	[ -f "$applied_stamp" ] || die "there is no patched work tree yet; run make server first"
-	{ patch_header && work_tree_diff; } >"$scratch/new.patch"
+	patch_is_applied ||
+		die "core_hooks.patch has changed since it was applied, and this would undo that; move $PATCHED_TREE away, run tools/source.sh apply, and redo the edits"
+	"$ROOT/tools/fold.pl" "$patch_file" "$PRISTINE_TREE" "$PATCHED_TREE" "${1:-}" >"$scratch/new.patch"
 	cmp -s "$scratch/new.patch" "$patch_file" || cp "$scratch/new.patch" "$patch_file"
 	write_applied_stamp
-	say "core_hooks.patch adds $(grep -cE '^\+($|[^+])' "$patch_file") lines"
+	"$ROOT/tools/mirrors.pl" refresh "$PATCHED_TREE"
+	say "core_hooks.patch and extension/mirrors.txt are up to date"
 }
 
 case ${1:-} in
-apply | save) "$1" ;;
+apply | save) "$@" ;;
 *) die "usage: $0 apply|save" ;;
 esac
