@@ -12,6 +12,7 @@ my $project = getcwd;
 # Not tmpfs, which may not allow programs.
 my $work = "$ENV{REAL_DISK_DIR}/build";
 make_path("$work/mocks");
+my ($pinned) = run_command([qw(tools/fetch.sh postgresql)]);
 local $ENV{BUILD_DIR} = "$work/build";
 delete $ENV{PG_TARBALL};
 
@@ -51,6 +52,19 @@ subtest 'downloads' => sub {
 		'a failed download');
 	mock('curl', 'while [ "$1" != --output ]; do shift; done; echo junk >"$2"');
 	source_fails_like(qr/wrong checksum/, 'a damaged download');
+
+	local $ENV{PATH} = "$work/mocks:$ENV{PATH}";
+	local $ENV{BUILD_DIR} = "$work/fetching";
+	my @fetch = qw(tools/fetch.sh postgresql);
+	mock('apt-get', 'case "$*" in indextargets*) echo file:/mirror ;; *--tar-only*) echo newer >postgresql-18_18.99.orig.tar.bz2 ;; esac');
+	mock('curl', 'exit 7');
+	my ($stand_in, $warning) = run_command(\@fetch);
+	like($warning, qr/could not be had.*18\.99.*untested/, "Debian's other release is the last resort");
+
+	unlink $stand_in or die "could not remove $stand_in: $!";
+	mock('curl', qq{while [ "\$1" != --output ]; do shift; done; cp '$pinned' "\$2"});
+	like((run_command(\@fetch))[0], qr{/postgresql-18-18\.\d+\.tar\z}, 'the pinned one comes first, and is named by its version')
+	  if $pinned =~ m{/postgresql-18-[\d.]+\.tar\z};
 };
 
 subtest 'named tarballs' => sub {
@@ -71,29 +85,89 @@ subtest 'named tarballs' => sub {
 };
 
 subtest 'the patch and the work tree' => sub {
-	make_path("$work/copy");
-	system_or_bail('cp', '-r', 'tools', "$work/copy");
+	make_path("$work/copy/extension");
+	system_or_bail('cp', '-r', qw(Makefile tools), "$work/copy");
+	system_or_bail('cp', 'extension/pg_headway.control', 'extension/mirrors.txt', "$work/copy/extension");
 	my $patch = "$work/copy/core_hooks.patch";
 	my $edited = "$work/build/postgres/configure";
-	my @source = ("$work/copy/tools/source.sh");
+	my @apply = ("$work/copy/tools/source.sh", 'apply');
+	my @save = ('make', '-s', '-C', "$work/copy", 'patch');
+	my $commit = 'From ' . '0' x 40 . " Mon Sep 17 00:00:00 2001\nSubject: %s\n\nWhy.\n---\n--- a/configure\n+++ b/configure\n";
 	append_to_file($patch,
-		"A header\n\n--- a/configure\n+++ b/configure\n@@ -1,2 +1,3 @@\n"
-		  . " PACKAGE_VERSION='18.99'\n+hook\n last\n");
-	local $ENV{PG_TARBALL} = tiny_tarball('fuzzy', '18.99', 'other');
-	command_fails_like([ @source, 'apply' ], qr/does not apply/, 'fuzz is refused');
+			sprintf($commit, 'Add a hook') . "@@ -1,2 +1,3 @@\n PACKAGE_VERSION='18.99'\n+a_hook\n last\n"
+		  . sprintf($commit, 'Add more') . "@@ -2,2 +2,3 @@\n a_hook\n last\n+more\n");
+	my $changes = sub { join ' ', slurp_file($patch) =~ /^(?|Subject: \[PATCH (\S+)\]|([-+]\w.*))/mg };
 
+	local $ENV{PG_TARBALL} = tiny_tarball('fuzzy', '18.99', 'other');
+	command_fails_like(\@apply, qr/does not apply/, 'fuzz is refused');
 	local $ENV{PG_TARBALL} = tiny_tarball('exact', '18.99', 'last');
-	command_ok([ @source, 'apply' ], 'the next run starts afresh');
-	append_to_file($edited, "edit\n");
-	command_ok([ @source, 'save' ], 'an edit is saved');
-	like(slurp_file($patch), qr/\AA header\n.*^\+hook\n last\n\+edit\n\z/ms,
-		'below the header');
+	command_ok(\@apply, 'the next run starts afresh');
+
+	string_replace_file($edited, 'more', 'changed');
+	string_replace_file($edited, 'PACKAGE', "call a_hook\nPACKAGE");
+	command_ok(\@save, 'edits are saved');
+	is($changes->(), '01/02 +call a_hook +a_hook 02/02 +changed', 'each in its commit');
+	append_to_file($edited, "chosen\n");
+	command_fails_like([ @save, 'INTO=3' ], qr/from 1 to 2/, 'a commit that does not exist is refused');
+	string_replace_file($patch, 'Why', 'Because');
+	command_ok([ @save, 'INTO=1' ], 'an edit is saved into a chosen commit, beside a changed message');
+	is($changes->(), '01/02 +call a_hook +a_hook +chosen 02/02 +changed', 'where it then is');
+
+	my $saved = slurp_file($edited);
+	unlink "$work/build/postgres.applied", $edited;
+	command_ok(\@apply, 'the new series applies');
+	is(slurp_file($edited), $saved, 'and gives the edited tree');
 
 	append_to_file($edited, "unsaved\n");
-	string_replace_file($patch, '\+hook', '+other hook');
-	command_fails_like([ @source, 'apply' ], qr/has edits of its own/,
-		'a new patch does not overwrite edits');
+	string_replace_file($patch, '\+changed', '+changed by another');
+	command_fails_like(\@apply, qr/has edits of its own/, 'a new patch does not overwrite edits');
 	like(slurp_file($edited), qr/unsaved/, 'which are still there');
+	command_fails_like(\@save, qr/has changed since it was applied/, 'nor do edits overwrite a new patch');
+};
+
+subtest 'a server to be like' => sub {
+	my @make = ('make', '-s', 'server', "PREFIX=$work/server");
+	my %cases = (
+		absent => qr/could not run .*absent.*set LIKE=/,
+		mocks => qr/could not run .*mocks.*set LIKE=/,
+		'mocks/old' => qr/PostgreSQL 17\.2, and pg_headway needs 18/,
+		'mocks/meson' => qr/records no options.*CONFIGURE_FLAGS=/,
+		'mocks/postgres' => qr/is not pg_config/);
+	mock('old', 'echo PostgreSQL 17.2');
+	mock('meson', '[ "$1" = --configure ] || echo PostgreSQL 18.6');
+	mock('postgres', '[ "$1" = --version ] && echo "postgres (PostgreSQL) 18.6"');
+	command_fails_like([ @make, "LIKE=$work/$_" ], $cases{$_}, "LIKE=$_") for sort keys %cases;
+	ok(!-e "$work/server", 'nothing was begun');
+};
+
+subtest 'Debian packages' => sub {
+	local $ENV{PATH} = "$work/mocks:$ENV{PATH}";
+	mock('apt-get', 'echo "E: Unable to find a source package" >&2; exit 100');
+	mock('dpkg-query', 'echo install ok installed');
+	mock('apt-cache', 'true');
+	command_fails_like([qw(make -s deb)], qr/apt knows no postgresql-18.*add a repository/, 'without the package');
+	mock('apt-cache', 'echo postgresql-18');
+	command_fails_like([qw(make -s deb)], qr/Unable to find.*gives the source package.*use make server/s, 'without its source');
+};
+
+subtest 'mirrored code' => sub {
+	command_ok([ 'tools/mirrors.pl', 'check', $ENV{PATCHED_TREE} ], 'the sums are those of the patched source');
+
+	# The next minor release, as far as the check and PGXS look at it.
+	my $next = "$work/next";
+	my $worker = "$next/src/backend/replication/logical/worker.c";
+	make_path($next, "$work/objects");
+	system_or_bail('rsync', '-rR', (map { "$ENV{PATCHED_TREE}/./$_" } qw(configure src/backend src/include src/common src/bin/pg_basebackup)),
+		'--exclude=*.po', $next);
+	string_replace_file("$next/configure", "PACKAGE_VERSION='18\\.\\d+'", "PACKAGE_VERSION='18.99'");
+	my @make = ('make', '-s', '-C', "$work/objects", '-f', "$project/Makefile", 'VERSION=18.99', 'extension/pg_headway.o');
+
+	command_fails_like(\@make, qr/not the source of PostgreSQL 18\.99.*PG_SOURCE=/, "a build needs the server's own source");
+	push @make, "PG_SOURCE=$next";
+	string_replace_file($worker, 'Quick return if we are skipping', 'Another comment');
+	command_ok(\@make, 'and passes if the logic is the same');
+	string_replace_file($worker, '\tPushActiveSnapshot\(GetTransactionSnapshot', "\tPushActiveSnapshot(GetLatestSnapshot");
+	command_fails_like(\@make, qr/rows\.c applies a change.*\tbegin_replication_step in .*mirrors\.pl record/s, 'but not if it differs');
 };
 
 subtest 'PGXS' => sub {

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Installs the missing packages of the named groups.
+# Installs the missing packages of the named groups.  An option of PostgreSQL's
+# configure names the group that it needs, if any.
 
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
@@ -12,17 +13,35 @@ declare -A groups=(
 		libparallel-forkmanager-perl"
 	[lint]="clang-tidy shellcheck libperl-critic-perl"
 	[dist]="zip"
-	[deb]="dpkg-dev libkrb5-dev libldap2-dev libpam0g-dev libxml2-dev libxslt1-dev
-		libsystemd-dev uuid-dev tzdata"
-	[full]="git zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1"
+	[deb]="dpkg-dev patch rsync"
+	[debootstrap]="debootstrap rsync"
+	[full]="git zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1 libxml2-dev"
 	[failover]="libncurses-dev libcurl4-openssl-dev libjson-c-dev libselinux1-dev libxslt1-dev
 		libpam0g-dev libkrb5-dev"
 	[bench]="sysbench valgrind"
+
+	[--enable-dtrace]="systemtap-sdt-dev"
+	[--enable-nls]="gettext"
+	[--with-gssapi]="libkrb5-dev"
+	[--with-ldap]="libldap2-dev"
+	[--with-libcurl]="libcurl4-openssl-dev"
+	[--with-libnuma]="libnuma-dev"
+	[--with-libxml]="libxml2-dev"
+	[--with-libxslt]="libxslt1-dev"
+	[--with-llvm]="clang g++ llvm-dev"
+	[--with-pam]="libpam0g-dev"
+	[--with-perl]="libperl-dev"
+	[--with-python]="python3-dev"
+	[--with-selinux]="libselinux1-dev"
+	[--with-systemd]="libsystemd-dev"
+	[--with-tcl]="tcl-dev"
+	[--with-uuid=e2fs]="uuid-dev"
+	[--with-uuid=ossp]="libossp-uuid-dev"
 )
 
 wanted=()
 for group; do
-	read -r -d '' -a packages <<<"${groups[$group]}" || true
+	read -r -d '' -a packages <<<"${groups[$group]:-}" || true
 	wanted+=("${packages[@]}")
 done
 
@@ -38,17 +57,11 @@ for package in "${wanted[@]}"; do
 done
 [ "${#missing[@]}" -gt 0 ] || exit 0
 
-elevate=()
-if ! is_root; then
-	if ! command -v sudo >/dev/null || ! { sudo -n true 2>/dev/null || sudo -v; }; then
-		die "packages are missing; as root, run: apt-get install ${missing[*]}"
-	fi
-	elevate=(sudo)
+if ! is_root && { ! command -v sudo >/dev/null || ! { sudo -n true 2>/dev/null || sudo -v; }; }; then
+	die "packages are missing; as root, run: apt-get install ${missing[*]}"
 fi
 
 # One unreachable source fails the update, though the others may be enough.
 say "Updating package lists"
-"${elevate[@]}" apt-get update -qq >"$BUILD_DIR/logs/apt-update.log" 2>&1 || true
-logged "$BUILD_DIR/logs/apt-install.log" "Installing ${missing[*]}" \
-	"${elevate[@]}" env DEBIAN_FRONTEND=noninteractive \
-	apt-get -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${missing[@]}"
+apt_as_root update -qq >"$BUILD_DIR/logs/apt-update.log" 2>&1 || true
+logged "$BUILD_DIR/logs/apt-install.log" "Installing ${missing[*]}" apt_as_root install "${missing[@]}"

@@ -47,7 +47,7 @@ open_sandbox() {
 	trap 'exit 130' INT TERM
 
 	mkdir "$TESTDATADIR" "$TESTLOGDIR" "$TMPDIR" "$SANDBOX/project"
-	rsync -r --exclude=/build --exclude=/.git --exclude='*.o' --exclude='*.so' --perms "$ROOT/" "$SANDBOX/project/"
+	rsync -r --exclude=/build --exclude=/debs --exclude=/.git --exclude='*.o' --exclude='*.so' --perms "$ROOT/" "$SANDBOX/project/"
 	give_to_server_user "$SANDBOX" "$REAL_DISK_DIR"
 	cd "$SANDBOX/project" || exit
 

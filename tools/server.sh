@@ -1,10 +1,9 @@
 #!/usr/bin/env bash
-# Builds PostgreSQL and installs it: server.sh FLAVOUR [PREFIX]
+# Builds PostgreSQL and installs it: server.sh FLAVOUR [PREFIX [CONFIGURE_OPTION...]]
 #
 #   release    hooked and optimised
 #   check      hooked, with assertions and injection points
 #   sanitize   as check, under AddressSanitizer and UBSan
-#   debian     as release, with the options of Debian's own packages
 #   stock      as release, without core_hooks.patch
 #
 # The installation is relocatable, so one build serves any PREFIX.
@@ -14,6 +13,7 @@
 
 flavour=${1:-}
 prefix=${2:-$BUILD_DIR/$flavour}
+prefix=${prefix/#\~\//$HOME/}
 tree=$PATCHED_TREE
 options=(--prefix=/pgsql --enable-depend --enable-tap-tests
 	--with-lz4 --with-zstd --with-ssl=openssl --with-icu)
@@ -24,20 +24,16 @@ checked=(--enable-cassert --enable-injection-points --enable-debug)
 
 case $flavour in
 release) ;;
-debian)
-	options+=(--with-gssapi --with-ldap --with-pam --with-libxml --with-libxslt --with-systemd
-		--with-uuid=e2fs --with-system-tzdata=/usr/share/zoneinfo)
-	;;
 stock) tree=$PRISTINE_TREE ;;
 check) options+=("${checked[@]}" CFLAGS=-O1) ;;
 sanitize)
 	options+=("${checked[@]}" "CFLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 		"LDFLAGS=-fsanitize=address,undefined")
 	;;
-*) die "usage: $0 release|check|sanitize|debian|stock [PREFIX]" ;;
+*) die "usage: $0 release|check|sanitize|stock [PREFIX]" ;;
 esac
 read -r -a extra_options <<<"${CONFIGURE_FLAGS:-}"
-options+=("${extra_options[@]}")
+options+=("${@:3}" "${extra_options[@]}")
 
 if ! mkdir -p "$prefix" || [ ! -w "$prefix" ]; then
 	die "cannot write to $prefix; choose another PREFIX, or run this as its owner"

@@ -4,7 +4,7 @@
 #   test.sh                          all that CI runs
 #   test.sh full                     that, with the long runs and every other suite
 #   test.sh SUITE...                 lint, unit, fuzz, regress, isolation, core,
-#                                    pooled, outside, world, world-on, sanitize
+#                                    pooled, outside, debian, world, world-on, sanitize
 #   test.sh tap [FILE...]
 #   test.sh core-tap DIR [FILE...]
 
@@ -136,6 +136,10 @@ suite_outside() {
 	PATH=$PATH:$BUILD_DIR/outside/bin test_jobs=1 prove_without_skips "$@"
 }
 
+suite_debian() {
+	"$ROOT/tools/debian/root.sh"
+}
+
 # check-world writes all over the build tree, and in one directory of the source,
 # so the servers' user borrows them.
 check_world() {
@@ -190,7 +194,7 @@ if [ "${1:-}" = full ]; then
 	export FULL_RUN=1 FUZZ_RUNS=${FUZZ_RUNS:-5000000}
 	core_tap_suites=(src/test/recovery src/test/subscription contrib/test_decoding
 		src/bin/pg_rewind src/bin/pg_basebackup)
-	set -- "${ci_suites[@]}" pooled outside world world-on sanitize
+	set -- "${ci_suites[@]}" pooled outside debian world world-on sanitize
 fi
 [ $# -gt 0 ] || set -- "${ci_suites[@]}"
 if [[ $1 == core-tap || ${2:-} == *.pl ]]; then
@@ -206,7 +210,6 @@ done
 "$ROOT/tools/build.sh" "$flavour"
 if [[ " $* " == *" outside "* ]]; then
 	"$ROOT/tools/outside_tools.sh" "$flavour"
-	[[ ${2:-} == *.pl && $* != *debian_package* ]] || make -s -C "$ROOT" deb
 fi
 if [[ " $* " =~ \ (tap|outside)\  && ! -L $BUILD_DIR/stock ]]; then
 	"$ROOT/tools/server.sh" stock
