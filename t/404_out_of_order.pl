@@ -69,6 +69,23 @@ $subscriber->open_gate;
 ends_equal('the gap closes');
 $subscriber->wait_until('SELECT count(*) = 0 FROM headway.applied_ahead');
 
+{
+	# The last of the transactions finds no row, so its commit leaves the origin alone.
+	$subscriber->backlog("INSERT INTO u VALUES (-1, -1)");
+	make_gap();
+	$subscriber->query('DELETE FROM u');
+	my $ahead_end = $subscriber->query('SELECT max(end_lsn) FROM headway.applied_ahead');
+	$publisher->query('DELETE FROM u');
+	$subscriber->wait_for_turn_waiters(1);
+	my $leader = $subscriber->query('SELECT pid FROM pg_stat_subscription');
+	kill 'STOP', $leader;
+	$subscriber->open_gate;
+	$subscriber->wait_until("SELECT bool_and(state = 'idle') FROM headway.apply_workers");
+	kill 'CONT', $leader;
+	$subscriber->catch_up;
+	is($subscriber->query("SELECT remote_lsn >= '$ahead_end' FROM pg_replication_origin_status"), 't', 'the origin passes all that committed ahead');
+}
+
 make_gap();
 crash();
 $subscriber->configure(shared_preload_libraries => '');

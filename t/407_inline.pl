@@ -67,6 +67,12 @@ $subscriber->query(
 drain(3, 'FOR j IN 1..2 LOOP INSERT INTO cap VALUES (2 * i + j); INSERT INTO capped VALUES (2 * i + j); END LOOP');
 is_equal('capped', 'a check that calls itself immutable still sees each earlier change');
 
+$subscriber->query(
+	"CREATE ROLE alice; CREATE FUNCTION owners() RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN ASSERT current_user = ''alice''; RETURN 1; END';
+	ALTER TABLE t3 OWNER TO alice; GRANT CREATE ON SCHEMA public TO alice; SET ROLE alice; CREATE INDEX ON t3 ((id + public.owners()))");
+drain(10, 'INSERT INTO t3 VALUES (-i)');
+is_equal('t3', "a function in an index runs as the table's owner");
+
 $subscriber->query('DELETE FROM t WHERE id % 50 = 0; SELECT pg_stat_reset_subscription_stats(NULL)');
 drain(500, "UPDATE t SET value = 'y' WHERE id = i");
 $subscriber->wait_until('SELECT confl_update_missing FROM pg_stat_subscription_stats', 10);
@@ -85,6 +91,17 @@ is($subscriber->applied('retries'), 0, 'conflicts that stock only logs roll noth
 		});
 	$user->quit;
 	is(scalar(() = $log =~ /conflict=update_missing/g), 1, 'and a conflict in that merge is logged once');
+}
+
+{
+	# A merge does not lock a row that it has found.  The check holds it there while a user changes the row.
+	$subscriber->query(
+		"ALTER TABLE counter ADD note text, ADD CHECK (n < 9000 OR note IS NOT NULL OR pg_sleep(2)::text = '')");
+	$subscriber->backlog($subscriber->each_of(2, 'UPDATE counter SET n = 9000 + i WHERE id = 1'));
+	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
+	$subscriber->query("UPDATE counter SET note = 'kept' WHERE id = 1");
+	$subscriber->catch_up;
+	is($subscriber->query('SELECT n, note FROM counter WHERE id = 1'), '9002|kept', 'when a user changes a row under a merge, both changes stay');
 }
 
 $subscriber->set(exit_on_error => 'off');

@@ -66,6 +66,9 @@ attempt(void (*work) (void *argument), void *argument)
 	PG_TRY();
 	{
 		work(argument);
+
+		/* A lock timeout can fire just as the lock is granted. */
+		CHECK_FOR_INTERRUPTS();
 	}
 	PG_CATCH();
 	{

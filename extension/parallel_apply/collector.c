@@ -84,9 +84,11 @@ collector_retire(void)
 		if (!batch->read_only)
 		{
 			retire_transactions(batch);
-			origin_lags = batch->ahead;
+			origin_lags |= batch->ahead;
 		}
 	}
+
+	/* A later commit in order may not have moved the origin either: one that wrote nothing has no record. */
 	if (origin_lags)
 		progress_advance_origin(progress_applied());
 }

@@ -26,11 +26,23 @@
 /* Well above the cost of handing a transaction to a worker. */
 #define SLOW_TRANSACTION	100
 
+/*
+ * Quicker ones can gain too if they are handed over many at once.  They gain
+ * less, so the backlog must first have lasted for a few windows.
+ */
+#define QUICK_TRANSACTION	8
+#define SLOW_MERGE			400
+#define LASTING_WINDOWS		4
+
 /* The pool must beat inline apply by this factor. */
 #define MARGIN				1.1
 
-/* The workload may change, so inline apply is measured again this often. */
-#define POOL_TERM			(10000 * MS)
+/*
+ * Inline apply is measured again after a term.  The first is short, because a
+ * backlog starts with cold caches.  Each that the pool wins is longer.
+ */
+#define FIRST_TERM			(300 * MS)
+#define LONGEST_TERM		(10000 * MS)
 
 #define FIRST_DELAY			(2000 * MS)
 #define LONGEST_DELAY		(64000 * MS)
@@ -40,6 +52,7 @@ governor_init(Governor *governor)
 {
 	memset(governor, 0, sizeof(Governor));
 	governor->advice = LEADER_INLINE;
+	governor->pool_term = FIRST_TERM;
 }
 
 static void
@@ -71,6 +84,7 @@ add_effort(Effort *sum, const Effort *effort)
 	sum->elapsed += effort->elapsed;
 	sum->transactions += effort->transactions;
 	sum->changes += effort->changes;
+	sum->commits += effort->commits;
 	sum->cpu += effort->cpu;
 	sum->sleeps += effort->sleeps;
 	sum->reads += effort->reads;
@@ -99,16 +113,17 @@ reads_are_slow(const Effort *effort)
 }
 
 static bool
-pool_might_win(const Effort *effort, int64 largest_for_pool)
+pool_might_win(const Effort *effort, bool has_lasted, int64 largest_for_pool)
 {
 	/* The first use of a table is slow, and every worker would repeat it. */
 	bool		warming_up = 4 * effort->new_tables > effort->transactions && !slept_much(effort);
 
 	/* Time that went by for lack of a CPU does not count: workers would lack one too. */
 	int64		time = effort->sleeps >= MIN_TRANSACTIONS ? effort->elapsed : effort->cpu;
+	bool		is_slow = time >= SLOW_TRANSACTION * effort->transactions ||
+		(has_lasted && time >= QUICK_TRANSACTION * effort->transactions && time >= SLOW_MERGE * effort->commits);
 
-	return effort->transactions >= MIN_TRANSACTIONS && !warming_up &&
-		time >= SLOW_TRANSACTION * effort->transactions &&
+	return effort->transactions >= MIN_TRANSACTIONS && !warming_up && is_slow &&
 		effort->bytes <= largest_for_pool * effort->transactions;
 }
 
@@ -119,9 +134,15 @@ compare_with_pool(Governor *governor, int64 now)
 	if (governor->pool_cost == 0)
 		return;
 	if (governor->pool_cost * MARGIN < governor->inline_cost)
+	{
 		governor->pool.delay = 0;
+		governor->pool_term = Min(4 * governor->pool_term, LONGEST_TERM);
+	}
 	else
+	{
 		back_off(&governor->pool, now);
+		governor->pool_term = FIRST_TERM;
+	}
 	governor->pool_cost = 0;
 }
 
@@ -136,7 +157,10 @@ governor_note_inline(Governor *governor, const Effort *effort, int64 largest_for
 	if (governor->advice != LEADER_INLINE)
 		return;
 	if (now - effort->elapsed - governor->last_noted > PAUSE)
+	{
 		start_window(governor, now - effort->elapsed);
+		governor->busy_windows = governor->pool_cost > 0 ? governor->busy_windows : 0;
+	}
 	governor->last_noted = now;
 	add_effort(&governor->window, effort);
 	if (window->elapsed < INLINE_WINDOW || (window->transactions < MIN_TRANSACTIONS && !reads_are_slow(window) &&
@@ -148,9 +172,11 @@ governor_note_inline(Governor *governor, const Effort *effort, int64 largest_for
 	compare_with_pool(governor, now);
 
 	is_bottleneck = 2 * window->elapsed >= now - governor->window_start;
+	governor->busy_windows = is_bottleneck ? Min(governor->busy_windows + 1, LASTING_WINDOWS) : 0;
 	if (is_bottleneck && reads_are_slow(window) && now >= governor->reading.until)
 		advice = LEADER_READING_AHEAD;
-	else if (is_bottleneck && pool_might_win(window, largest_for_pool) && now >= governor->pool.until)
+	else if (is_bottleneck && now >= governor->pool.until &&
+			 pool_might_win(window, governor->busy_windows == LASTING_WINDOWS, largest_for_pool))
 		advice = LEADER_POOLED;
 	advise(governor, advice, now);
 }
@@ -164,11 +190,11 @@ judge_pool(Governor *governor, int64 now)
 {
 	const Effort *window = &governor->window;
 	double		cost = cost_of(window);
-	bool		became_quick = 2 * window->worker_time < SLOW_TRANSACTION * window->transactions;
+	bool		became_quick = (double) (2 * window->worker_time) < governor->transaction_time * (double) window->transactions;
 
 	if (window->elapsed < POOL_WINDOW || window->changes + window->transactions < MIN_POOL_WORK)
 		return;
-	if (cost * MARGIN < governor->inline_cost && !became_quick && now - governor->advised_at < POOL_TERM)
+	if (cost * MARGIN < governor->inline_cost && !became_quick && now - governor->advised_at < governor->pool_term)
 	{
 		start_window(governor, now);
 		return;

@@ -26,6 +26,7 @@ typedef struct Effort
 	int64		changes;
 
 	/* Only for the leader's own work. */
+	int64		commits;		/* local ones */
 	int64		cpu;
 	int64		sleeps;			/* times that the process gave up the CPU */
 	int64		reads;			/* blocks that were not in shared buffers */
@@ -55,6 +56,8 @@ typedef struct Governor
 	double		inline_cost;	/* time for a change or a commit */
 	double		transaction_time;	/* inline, for a whole transaction */
 	double		pool_cost;		/* when the pool was left; 0 once compared */
+	int64		pool_term;		/* until inline apply is measured again */
+	int			busy_windows;	/* in a row, with the leader the bottleneck */
 	bool		reading_has_paid;
 	Backoff		pool;
 	Backoff		reading;

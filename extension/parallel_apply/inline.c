@@ -57,6 +57,7 @@ apply_apart(StringInfo records, bool more_follows, Effort *done)
 		{
 			commit(message, more_follows || records->cursor < records->len);
 			done->transactions++;
+			done->commits++;
 			pause_left = Max(pause_left - 1, 0);
 			break;
 		}
@@ -171,6 +172,7 @@ apply_merged(StringInfo records, bool more_follows, Effort *done)
 	records->cursor = merge.records.cursor;
 	commit(merge.last.commit_message, more_follows || records->cursor < records->len);
 	done->transactions += merge.transactions;
+	done->commits++;
 	done->changes += merge.changes;
 	if (merge.transactions > 1)
 		apply_count(MERGED_TRANSACTIONS, merge.transactions);

@@ -11,9 +11,9 @@
 #include "access/table.h"
 #include "catalog/partition.h"
 #include "catalog/pg_am.h"
+#include "catalog/pg_inherits.h"
 #include "commands/defrem.h"
 #include "keys.h"
-#include "partitioning/partdesc.h"
 #include "replication/logicalrelation.h"
 #include "storage/lmgr.h"
 #include "utils/builtins.h"
@@ -116,11 +116,12 @@ find_key(Oid oid, RowKey *key)
 	take_own_key(table, key);
 	if (!key->exists && table->rd_rel->relkind == RELKIND_PARTITIONED_TABLE)
 	{
-		PartitionDesc partitions = RelationGetPartitionDesc(table, true);
-
-		for (int i = 0; i < partitions->nparts; i++)
-			if (find_key(partitions->oids[i], key))
+		/* Building a partition descriptor would run functions in the partition key. */
+		foreach_oid(partition, find_inheritance_children(oid, NoLock))
+		{
+			if (find_key(partition, key))
 				break;
+		}
 	}
 	table_close(table, AccessShareLock);
 	return true;

@@ -27,6 +27,9 @@
  */
 #define MAX_REWRITTEN_BYTES	2048
 
+/* A deleted row counts as at least this, since each later use of its key must pass over it in the index. */
+#define DELETED_ROW_BYTES	256
+
 /* A table or partition that a merge has written to. */
 typedef struct Leaf
 {
@@ -236,7 +239,11 @@ merge_before_write(Relation table, TupleTableSlot *old_row)
 	}
 	note_table(merge, table);
 	if (old_row != NULL && slot_is_current_xact_tuple(old_row))
-		running.rewritten_bytes += (int) ExecFetchSlotHeapTuple(old_row, false, NULL)->t_len;
+	{
+		int			length = (int) ExecFetchSlotHeapTuple(old_row, false, NULL)->t_len;
+
+		running.rewritten_bytes += running.change_type == LOGICAL_REP_MSG_DELETE ? Max(length, DELETED_ROW_BYTES) : length;
+	}
 }
 
 /* Gives up before a change that must be applied apart has had any effect. */

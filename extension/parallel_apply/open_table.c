@@ -72,9 +72,13 @@ open_table_create(Source *source)
 	table->remote_row = table_slot_create(table->relation, &estate->es_tupleTable);
 	table->local_row = table_slot_create(table->relation, &estate->es_tupleTable);
 	table->columns = palloc0_array(ColumnState, descriptor->natts);
+	table->may_read_clock = constraints != NULL && constraints->num_check > 0;
 	for (int i = 0; i < descriptor->natts; i++)
+	{
 		if (entry->attrmap->attnums[i] >= 0)
 			table->sent_columns = bms_add_member(table->sent_columns, i + 1 - FirstLowInvalidHeapAttributeNumber);
+		table->may_read_clock |= TupleDescAttr(descriptor, i)->atttypid >= FirstNormalObjectId;
+	}
 
 	table->has_stored_columns = constraints != NULL && constraints->has_generated_stored;
 	table->takes_insert_runs = constraints == NULL ||

@@ -20,6 +20,9 @@ typedef struct OpenTable
 	TupleTableSlot *remote_row;
 	TupleTableSlot *local_row;
 	struct ColumnState *columns;
+	struct Lookup *lookup;		/* NULL until a merge needs it */
+	int64		changes;		/* applied so far */
+	bool		may_read_clock; /* in a check of its own, or of a domain */
 	bool		has_defaults;	/* their expressions are in columns */
 	AclMode		granted;		/* privileges checked so far */
 	List	   *run_slots;		/* for inserts that wait */

@@ -19,8 +19,8 @@
 #include "apply_stats.h"
 #include "catalog/pg_subscription_rel.h"
 #include "executor/executor.h"
+#include "lookup.h"
 #include "merge.h"
-#include "open_table.h"
 #include "replication/conflict.h"
 #include "replication/origin.h"
 #include "rows.h"
@@ -29,6 +29,7 @@
 #include "utils/usercontext.h"
 
 #define MAX_OPEN_TABLES	32
+#define MAX_CORE_RUN	255
 #define MAX_RUN_ROWS	256
 #define MAX_RUN_BYTES	(64 * 1024)
 
@@ -52,12 +53,12 @@ static struct
 
 /* Takes the snapshot, the role and the error context that core has for a change. */
 static LogicalRepMsgType
-begin_step(const OpenTable *table, LogicalRepMsgType type, UserContext *user)
+begin_step(const Source *source, LogicalRepMsgType type, UserContext *user)
 {
 	PushActiveSnapshot(GetTransactionSnapshot());
 	if (!MySubscription->runasowner)
-		SwitchToUntrustedUser(table->relation->rd_rel->relowner, user);
-	return set_apply_error_context_change(type, table->source->entry, -1);
+		SwitchToUntrustedUser(source->entry->localrel->rd_rel->relowner, user);
+	return set_apply_error_context_change(type, source->entry, -1);
 }
 
 static void
@@ -95,7 +96,7 @@ write_run(void)
 	if (run.rows == 0)
 		return;
 	caller = MemoryContextSwitchTo(ApplyMessageContext);
-	outer_type = begin_step(table, LOGICAL_REP_MSG_INSERT, &user);
+	outer_type = begin_step(table->source, LOGICAL_REP_MSG_INSERT, &user);
 	table_multi_insert(table->relation, run.slots, run.rows, GetCurrentCommandId(true), 0, NULL);
 
 	/* To report a duplicate within the run, core must see the earlier row. */
@@ -174,7 +175,7 @@ apply_insert(OpenTable *table, StringInfo message)
 	return true;
 }
 
-/* Finds and locks the row.  Returns false if core has a conflict to report. */
+/* Finds the row.  Returns false if core has a conflict to report. */
 static bool
 find_row(OpenTable *table, LogicalRepMsgType type, LogicalRepTupleData *identity)
 {
@@ -184,8 +185,7 @@ find_row(OpenTable *table, LogicalRepMsgType type, LogicalRepTupleData *identity
 
 	if (!open_table_check_privilege(table, ACL_SELECT) || !open_table_read_row(table, type, identity, table->remote_row))
 		return false;
-	if (!RelationFindReplTupleByIndex(table->relation, table->source->entry->localindexoid, LockTupleExclusive,
-									  table->remote_row, table->local_row))
+	if (!lookup_row(table))
 	{
 		/* Core looks again, by then after every older transaction. */
 		merge_await_oldest();
@@ -245,6 +245,11 @@ close_table(Source *source)
 		if (kept.tables[i] == table)
 			kept.tables[i] = kept.tables[--kept.count];
 	source->open = NULL;
+
+	/* Opening a table for one change costs more than core's way, so try that less and less often. */
+	source->core_run_length = table->changes > 1 ? 0 : Min(2 * source->core_run_length + 1, MAX_CORE_RUN);
+	source->changes_for_core = source->core_run_length;
+	lookup_end(table);
 	open_table_destroy(table);
 }
 
@@ -287,6 +292,8 @@ can_serve(const Source *source, LogicalRepMsgType type)
 static OpenTable *
 open_table_for(Source *source, LogicalRepMsgType type)
 {
+	UserContext user;
+
 	if (kept.count > 0 && (kept.version != catalog_version || (source->open == NULL && kept.count == MAX_OPEN_TABLES)))
 		rows_close_tables();
 	if (source->open != NULL)
@@ -305,8 +312,10 @@ open_table_for(Source *source, LogicalRepMsgType type)
 	logicalrep_rel_open(source->id, RowExclusiveLock);
 	source_inspect(source, source->entry->localrel);
 	merge_refuse_barrier(source);
-	if (!can_serve(source, type))
+	if (!can_serve(source, type) || source->changes_for_core > 0)
 	{
+		source->changes_for_core = Max(source->changes_for_core - 1, 0);
+
 		/* Core keeps no lock on a table that it does not apply changes to. */
 		logicalrep_rel_close(source->entry, source->entry->state == SUBREL_STATE_READY ? NoLock : RowExclusiveLock);
 		return NULL;
@@ -314,7 +323,11 @@ open_table_for(Source *source, LogicalRepMsgType type)
 
 	if (kept.count == 0)
 		kept.version = source->traits_version;
+
+	/* Opening an index can run functions in its expressions. */
+	begin_step(source, type, &user);
 	source->open = open_table_create(source);
+	end_step(type, &user);
 	kept.tables[kept.count++] = source->open;
 	return source->open;
 }
@@ -325,7 +338,9 @@ apply_change(OpenTable *table, LogicalRepMsgType type, StringInfo message)
 	UserContext user;
 	bool		applied;
 
-	begin_step(table, type, &user);
+	if (table->may_read_clock)
+		SetCurrentStatementStartTimestamp();
+	begin_step(table->source, type, &user);
 	table->estate->es_output_cid = GetCurrentCommandId(true);
 	if (type == LOGICAL_REP_MSG_INSERT)
 		applied = apply_insert(table, message);
@@ -362,6 +377,7 @@ rows_apply(Source *source, LogicalRepMsgType type, StringInfoData message)
 		return false;
 	}
 
+	table->changes++;
 	kept.changes++;
 	if (run.rows == MAX_RUN_ROWS || run.bytes >= MAX_RUN_BYTES)
 		write_run();

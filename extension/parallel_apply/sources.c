@@ -45,6 +45,7 @@ create_sources(void)
 	sources = hash_create("pg_headway sources", 16, &control, HASH_ELEM | HASH_BLOBS);
 	CacheRegisterRelcacheCallback(note_table_change, 0);
 	CacheRegisterSyscacheCallback(SUBSCRIPTIONRELMAP, note_catalog_change, 0);
+	CacheRegisterSyscacheCallback(TYPEOID, note_catalog_change, 0);
 	CacheRegisterSyscacheCallback(AUTHOID, note_catalog_change, 0);
 	CacheRegisterSyscacheCallback(AUTHMEMROLEMEM, note_catalog_change, 0);
 }

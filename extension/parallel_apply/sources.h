@@ -25,7 +25,10 @@ typedef struct Source
 	bool		checks_with_users_code; /* a function that is not written in C */
 	bool		has_trigger_in_partition;	/* as far as changes have shown */
 
-	struct OpenTable *open;		/* for rows.c */
+	/* For rows.c. */
+	struct OpenTable *open;
+	int			changes_for_core;	/* before the table is opened again */
+	int			core_run_length;	/* what that was last set to */
 
 	/* In a leader with a pool, for survey.c and batcher.c. */
 	uint64		survey_version;
@@ -41,7 +44,7 @@ typedef struct Source
 	uint64		readiness_version;
 } Source;
 
-/* Grows whenever a table, a role or a table's copy state may have changed. */
+/* Grows whenever a table, a type, a role or a table's copy state may have changed. */
 extern uint64 catalog_version;
 
 /* How many sources this process has looked at for the first time. */

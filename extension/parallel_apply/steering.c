@@ -293,6 +293,7 @@ void
 steering_after_own_work(const Effort *done)
 {
 	steering.stretch.transactions += done->transactions;
+	steering.stretch.commits += done->commits;
 	steering.stretch.changes += done->changes;
 	steering.stretch.bytes += done->bytes;
 }

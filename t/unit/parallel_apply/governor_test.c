@@ -22,7 +22,7 @@ static void
 apply_for_one_step(Governor *governor, const Workload *workload, int64 now)
 {
 	int64		count = STEP_US / workload->time[governor->advice];
-	Effort		effort = {.elapsed = STEP_US,.transactions = count,.changes = count,.cpu = STEP_US};
+	Effort		effort = {.elapsed = STEP_US,.transactions = count,.changes = count,.commits = count,.cpu = STEP_US};
 
 	if (workload->waits_for_reads)
 	{
