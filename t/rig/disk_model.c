@@ -106,8 +106,9 @@ sleep_until(uint64_t deadline)
 {
 	struct timespec time = {(time_t) (deadline / NANOSECONDS), (long) (deadline % NANOSECONDS)};
 
-	while (clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL) == EINTR)
-		continue;
+	/* Even for a time that has passed, the call would sleep until a timer fires. */
+	while (now() < deadline)
+		clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
 }
 
 void
