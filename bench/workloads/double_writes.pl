@@ -86,7 +86,7 @@ sub throughput_workload (%workload)
 		},
 		measure => sub ($run, $variant) {
 			my $node = $run->{variants}{$variant} //= $start_variant->($run, $variant);
-			with_wal($node, $variant, $counter // 'pages_written', sub { $work->($run, $node) });
+			with_wal($node, $variant, $counter // 'pages_written + images_saved', sub { $work->($run, $node) });
 		},
 		check => $check && sub ($run) { $check->($_) for values $run->{variants}->%* },
 		%workload);
@@ -143,6 +143,7 @@ throughput_workload(
 		prewarm($run, $node);
 		tpcb($run, $node, 1) while $node->query($requested) == $before;
 	},
+	counter => 'pages_written',
 	demo => 1);
 throughput_workload(
 	%pgbench,
@@ -150,8 +151,7 @@ throughput_workload(
 	title => 'pgbench, 32 clients, after a checkpoint, with none to follow',
 	settings => { max_wal_size => '10GB' },
 	warm_up => \&prewarm,
-	work => \&tpcb_with_wal_chart,
-	counter => 'images_saved');
+	work => \&tpcb_with_wal_chart);
 throughput_workload(
 	%pgbench,
 	name => 'evictions',

@@ -69,7 +69,7 @@ stage(const BufferTag *tag, const char *page)
 
 	/* Wake the flusher to start its timer, and again when a batch is worth it. */
 	unlogged = number + 1 - stages_logged();
-	if (unlogged == 1 || unlogged == stages_batch_pages() / 2)
+	if (unlogged == 1 || unlogged == stages_worthwhile_pages())
 		helper_wake(HELPER_FLUSHER);
 	return true;
 }

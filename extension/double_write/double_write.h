@@ -112,7 +112,8 @@ extern bool stages_open_log(XLogRecPtr redo, XLogRecPtr previous_redo, bool any_
 extern uint64 stages_logged(void);
 extern uint64 stages_log_bytes_used(void);
 extern bool stages_log_is_half_full(void);
-extern int	stages_batch_pages(void);
+extern int	stages_worthwhile_pages(void);
+extern bool stages_step_gently(int elevel);
 extern bool stages_write_home(uint64 end, int elevel);
 extern bool stages_write_alone(const BufferTag *tag, const char *page);
 extern bool stages_trim(int elevel);

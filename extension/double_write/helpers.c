@@ -19,6 +19,7 @@
 
 /* Nobody waits for a staged page, so a batch can take its time to fill. */
 #define GATHER_MS	50
+#define PACE_MS		1
 #define IDLE_MS		10000
 
 #define VACANT		PG_UINT32_MAX
@@ -85,18 +86,30 @@ nap(long milliseconds, int events)
 	ResetLatch(MyLatch);
 }
 
-/* Waits for a batch to fill, and takes it home.  Returns false after a failure. */
+/*
+ * Waits for work, and does some.  Returns false after a failure.  While staging
+ * has room to spare, pages go home a few at a time: the WAL's syncs would wait
+ * behind a burst.
+ */
 static bool
 flush_once(void)
 {
-	if (staging_begin() == staging_end())
+	uint64		begin = staging_begin();
+	uint64		staged = staging_end() - begin;
+
+	if (staged == 0)
 	{
 		nap(IDLE_MS, WL_LATCH_SET);
 		return true;
 	}
-	if (staging_end() - stages_logged() < stages_batch_pages() / 2)
+	if (staged >= double_write_buffers / 4)
+		return stages_write_home(begin + staged, LOG);
+
+	if (begin < stages_logged())
+		nap(PACE_MS, 0);
+	else if (staged < stages_worthwhile_pages())
 		nap(GATHER_MS, WL_LATCH_SET);
-	return stages_write_home(staging_end(), LOG);
+	return stages_step_gently(LOG);
 }
 
 /* Waits to be called, and trims the log.  Returns false after a failure. */
@@ -163,7 +176,7 @@ double_write_helper_main(Datum argument)
 			}
 			if (!(helper == HELPER_FLUSHER ? flush_once() : trim_once()))
 				nap(STAGE_RETRY_MS, 0);
-			pgstat_report_stat(true);
+			pgstat_report_stat(staging_begin() == staging_end());
 		}
 		vacate_post(0, argument);
 	}

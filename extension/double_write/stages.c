@@ -17,11 +17,18 @@
 #include "storage/shmem.h"
 #include "storage/spin.h"
 
+/* Fewer cost more syncs, and more make a commit wait longer behind one. */
+#define WORTHWHILE_PAGES 32
+
+/* How many pages a gentle step writes home. */
+#define SLICE_PAGES 8
+
 typedef struct Progress
 {
 	uint64		logged;			/* staged pages before this one are in the log */
 	uint64		head;			/* where the next batch goes */
 	uint64		home;			/* batches before this position are home */
+	uint64		home_pages;		/* they hold the staged pages before this one */
 	LogMarker	marker;			/* as on disk */
 } Progress;
 
@@ -48,10 +55,17 @@ max_batch_pages(void)
 }
 
 /* How many pages a batch may have, so that the log holds several. */
-int
-stages_batch_pages(void)
+static int
+batch_pages(void)
 {
 	return Min(max_batch_pages(), stages->log_pages / 4);
+}
+
+/* How many pages are worth a sync of the log. */
+int
+stages_worthwhile_pages(void)
+{
+	return Min(WORTHWHILE_PAGES, batch_pages() / 2);
 }
 
 static void
@@ -107,7 +121,7 @@ stages_log_is_half_full(void)
 static bool
 log_has_room(const Progress *progress)
 {
-	return progress->head + BATCH_MAX_SIZE(stages_batch_pages()) + BATCH_MAX_SIZE(1) - progress->marker.tail <=
+	return progress->head + BATCH_MAX_SIZE(batch_pages()) + BATCH_MAX_SIZE(1) - progress->marker.tail <=
 		progress->marker.log.capacity;
 }
 
@@ -128,7 +142,7 @@ static bool
 run_log_stage(int elevel)
 {
 	Progress	progress = read_progress();
-	int			count = Min(staging_end() - progress.logged, stages_batch_pages());
+	int			count = Min(staging_end() - progress.logged, batch_pages());
 	XLogRecPtr	reached = wal_position();
 	XLogRecPtr	newest = InvalidXLogRecPtr;
 	LogRing		ring;
@@ -176,16 +190,17 @@ compare_staged(const void *left, const void *right)
 	return (a > b) - (a < b);
 }
 
-/* Writes every logged page home.  The caller holds the home lock. */
+/* Writes the oldest logged pages home, up to the limit.  The caller holds the home lock. */
 static bool
-run_home_stage(int elevel)
+write_logged_home(int limit, int elevel)
 {
 	Progress	progress = read_progress();
+	uint64		end = Min(progress.logged, staging_begin() + limit);
 	uint64	   *sorted = stages->sorted;
 	int			count = 0;
 	int			newest = 0;
 
-	for (uint64 number = staging_begin(); number < progress.logged; number++)
+	for (uint64 number = staging_begin(); number < end; number++)
 		if (!staged_page(number)->cancelled)
 			sorted[count++] = number;
 	qsort(sorted, count, sizeof(uint64), compare_staged);
@@ -196,15 +211,30 @@ run_home_stage(int elevel)
 	if (!home_write_staged(sorted, newest, elevel))
 		return false;
 
-	/* Record this first, so that a trim covers every page that a drain saw leave. */
-	SpinLockAcquire(&stages->mutex);
-	stages->progress.home = progress.head;
-	SpinLockRelease(&stages->mutex);
-	staging_release(progress.logged);
-
-	if (stages_log_is_half_full())
-		helper_wake(HELPER_TRIMMER);
+	/* Record this first, so that it is true whenever no logged page is staged. */
+	if (end == progress.logged)
+	{
+		SpinLockAcquire(&stages->mutex);
+		stages->progress.home = progress.head;
+		stages->progress.home_pages = end;
+		SpinLockRelease(&stages->mutex);
+		if (stages_log_is_half_full())
+			helper_wake(HELPER_TRIMMER);
+	}
+	staging_release(end);
 	return true;
+}
+
+static bool
+run_home_stage(int elevel)
+{
+	return write_logged_home(double_write_buffers, elevel);
+}
+
+static bool
+run_home_slice(int elevel)
+{
+	return write_logged_home(SLICE_PAGES, elevel);
 }
 
 /* After a failure either marker may be on disk, and both hold.  The caller has the trim lock. */
@@ -276,17 +306,26 @@ take_step(int elevel)
 		return run_and_release(locks->home, run_home_stage, elevel);
 
 	/* Someone else is writing home: have the next batch ready by then. */
-	if (staging_end() - progress.logged >= stages_batch_pages() && log_has_room(&progress) &&
+	if (staging_end() - progress.logged >= batch_pages() && log_has_room(&progress) &&
 		LWLockConditionalAcquire(locks->log, LW_EXCLUSIVE))
 		return run_and_release(locks->log, run_log_stage, elevel);
 	return run_or_await(locks->home, run_home_stage, elevel);
 }
 
-/* Returns once every staged page before end is in its file. */
+/* Like one step of stages_write_home(), but writes only a few pages home. */
+bool
+stages_step_gently(int elevel)
+{
+	if (staging_begin() < stages_logged())
+		return run_or_await(double_write_locks.home, run_home_slice, elevel);
+	return take_step(elevel);
+}
+
+/* Returns once every staged page before end is in its file, and the next trim will cover it. */
 bool
 stages_write_home(uint64 end, int elevel)
 {
-	while (staging_begin() < end)
+	while (staging_begin() < end || read_progress().home_pages < end)
 		if (!take_step(elevel))
 			return false;
 	return true;
@@ -418,7 +457,7 @@ stages_open_log(XLogRecPtr redo, XLogRecPtr previous_redo, bool any_size, int el
 	stages->log_pages = (int) (marker.log.capacity / BLCKSZ);
 	SpinLockAcquire(&stages->mutex);
 	memset(&stages->progress, 0, sizeof(Progress));
-	stages->progress.logged = staging_end();
+	stages->progress.logged = stages->progress.home_pages = staging_end();
 	stages->progress.marker = marker;
 	SpinLockRelease(&stages->mutex);
 	LWLockRelease(double_write_locks.trim);
