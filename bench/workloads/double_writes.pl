@@ -247,7 +247,7 @@ sub bulk_workload ($name, $title, $prepare, $statement)
 bulk_workload('copy', 'COPY of 500,000 rows', 'TRUNCATE t', 'LOAD');
 bulk_workload('vacuum', 'VACUUM of 500,000 rows, a tenth of them dead', 'TRUNCATE t; LOAD; DELETE FROM t WHERE id % 10 = 0', 'VACUUM t');
 
-# The standby is at its defaults, and replays what the work has written while it was stopped.
+# The standby is at its defaults, with empty buffers, and replays what the work has written while it was paused.
 sub replay_workload (%workload)
 {
 	my ($load, $work, $standby_settings) = delete @workload{qw(load work standby_settings)};
@@ -255,7 +255,7 @@ sub replay_workload (%workload)
 		%by_time,
 		setup => sub ($run) {
 			my $primary = protected_node($run, shared_buffers => '512MB', max_wal_size => '4GB', wal_keep_size => '1GB');
-			at_full_speed($run, $primary, sub { $load->($primary); $primary->backup('backup') });
+			at_full_speed($run, $primary, sub { $primary->query('CREATE EXTENSION pg_buffercache'); $load->($primary); $primary->backup('backup') });
 			my $standby = $run->{standby} = $run->node('standby');
 			$standby->init_from_backup($primary, 'backup', has_streaming => 1);
 			$standby->configure(%$standby_settings);
@@ -269,8 +269,7 @@ sub replay_workload (%workload)
 				sub {
 					$primary->wait_for_catchup($standby);
 					$standby->query('CHECKPOINT');
-					$standby->restart;
-					$standby->query('SELECT pg_wal_replay_pause()');
+					$standby->query('SELECT pg_wal_replay_pause(); SELECT pg_buffercache_evict_all()');
 				});
 			my $start = $primary->lsn('insert');
 			at_full_speed($run, $primary, sub { $work->($primary) });
