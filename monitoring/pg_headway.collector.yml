@@ -9,6 +9,12 @@ metrics:
      help: Whether its setting asks for it}
   - {metric_name: headway_recovery_unprotected, type: gauge, query_ref: headway_recovery, values: [unprotected],
      help: Whether this standby replays WAL without images and has no double writes}
+  - {metric_name: headway_early_send_commits, type: counter, query_ref: headway_early_send, values: [commits],
+     help: Commits that waited for a standby}
+  - {metric_name: headway_early_send_standby_wait_seconds, type: counter, query_ref: headway_early_send, values: [standby_wait_seconds],
+     help: How long they waited}
+  - {metric_name: headway_early_send_wait_saved_seconds, type: counter, query_ref: headway_early_send, values: [wait_saved_seconds],
+     help: How much longer they would have waited without early send}
   - {metric_name: headway_wal_sender_early_bytes, type: counter, query_ref: headway_wal_sender, key_labels: [application_name, pid], values: [early_bytes],
      help: WAL sent before its flush}
   - {metric_name: headway_wal_sender_buffer_read_bytes, type: counter, query_ref: headway_wal_sender, key_labels: [application_name, pid], values: [buffer_read_bytes],
@@ -61,6 +67,8 @@ queries:
     query: SELECT feature, active::int AS active, (setting NOT IN ('off', '0', 'full_pages'))::int AS wanted FROM headway.status
   - query_name: headway_recovery
     query: SELECT (pg_is_in_recovery() AND NOT full_page_writes AND NOT EXISTS (SELECT FROM pg_settings WHERE name = 'pg_headway.torn_page_protection' AND setting <> 'off'))::int AS unprotected FROM pg_control_checkpoint()
+  - query_name: headway_early_send
+    query: SELECT commits, standby_wait_ms / 1000 AS standby_wait_seconds, wait_saved_ms / 1000 AS wait_saved_seconds FROM headway.early_send
   - query_name: headway_wal_sender
     query: SELECT application_name, pid, early_bytes, buffer_read_bytes, file_read_bytes, (CASE WHEN waiting_for_quorum THEN pg_current_wal_flush_lsn() - sent_lsn ELSE 0 END)::float8 AS held_bytes, (standby_protects_pages IS FALSE AND current_setting('full_page_writes') = 'off')::int AS standby_unprotected FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
   - query_name: headway_wal_receiver

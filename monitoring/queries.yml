@@ -13,6 +13,13 @@ headway_recovery:
   metrics:
     - unprotected: {usage: GAUGE, description: Whether this standby replays WAL without images and has no double writes}
 
+headway_early_send:
+  query: SELECT commits, standby_wait_ms / 1000 AS standby_wait_seconds, wait_saved_ms / 1000 AS wait_saved_seconds FROM headway.early_send
+  metrics:
+    - commits: {usage: COUNTER, description: Commits that waited for a standby}
+    - standby_wait_seconds: {usage: COUNTER, description: How long they waited}
+    - wait_saved_seconds: {usage: COUNTER, description: How much longer they would have waited without early send}
+
 headway_wal_sender:
   query: SELECT application_name, pid, early_bytes, buffer_read_bytes, file_read_bytes, (CASE WHEN waiting_for_quorum THEN pg_current_wal_flush_lsn() - sent_lsn ELSE 0 END)::float8 AS held_bytes, (standby_protects_pages IS FALSE AND current_setting('full_page_writes') = 'off')::int AS standby_unprotected FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
   metrics:
