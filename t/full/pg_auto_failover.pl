@@ -105,7 +105,7 @@ $preferred->start;
 fail_over_and_rejoin('after a fast-forward');
 is($primary->name, $preferred->name, 'the preferred standby took over');
 ok($preferred->log_contains('Fast-forward is done'), 'after it caught up from the other');
-ok($preferred->log_contains('up to the recovery target'), 'into its unconfirmed WAL');
+like(slurp_file((glob $preferred->data_dir . '/pg_wal/*.history')[-1]), qr/\tshared up to .*\s*\z/, 'into its unconfirmed WAL');
 
 is($_->page_problems(restart => 0), '', $_->name . ' has whole pages') for (grep { $_ != $primary } @nodes), $primary;
 
