@@ -25,7 +25,7 @@ files_named() {
 type_names() {
 	cat "$PATCHED_TREE/src/tools/pgindent/typedefs.list"
 	{ sed -n 's/^+//p' core_hooks.patch && find extension t -name '*.[ch]' -exec cat {} +; } |
-		perl -ne 'print "$+\n" if /^}\s*(\w+);/ || /^typedef .*?\(\*(\w+)\)/ || /^typedef [^(]*\b(\w+);/'
+		perl -0777 -nE 'say $+ while /^typedef (?:[\w ]+\n\{(?s:.*?)^}\s*(\w+);|.*?\(\*(\w+)\)|[^(\n]*\b(\w+);)/mg'
 }
 
 run_pgindent() {

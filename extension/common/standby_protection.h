@@ -12,10 +12,12 @@ typedef enum StandbyProtection
 {
 	STANDBY_PROTECTION_UNKNOWN, /* not a standby, or it has not said yet */
 	STANDBY_UNPROTECTED,		/* it says so, or it lacks pg_headway */
-	STANDBY_PROTECTED,			/* it uses double writes whenever WAL needs them */
+	STANDBY_PROTECTED,			/* it uses double writes whenever WAL needs
+								 * them */
 	STANDBY_WAIVES_PROTECTION,	/* its operator has set the mode to "off" */
 	STANDBY_FEEDS_UNPROTECTED,	/* a standby below it is unprotected */
-	STANDBY_IN_BACKUP,			/* it, or a standby below it, is being backed up */
+	STANDBY_IN_BACKUP,			/* it, or a standby below it, is being backed
+								 * up */
 } StandbyProtection;
 
 /* Whether the standby itself is safe from torn pages without images. */

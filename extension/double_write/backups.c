@@ -120,7 +120,10 @@ await_images(void)
 		bool		streaming = WalRcv->walRcvState == WALRCV_STREAMING && WalRcv->ready_to_display;
 		bool		paused = GetRecoveryPauseState() != RECOVERY_NOT_PAUSED;
 
-		/* Images that were on for another's sake may have stopped before our request came. */
+		/*
+		 * Images that were on for another's sake may have stopped before our
+		 * request came.
+		 */
 		bool		is_heard = reach(&heard, now);
 		bool		is_overdue = wal_receiver_timeout > 0 && reach(&overdue, now);
 
@@ -197,7 +200,10 @@ await_images_without_snapshot(void)
 void
 backup_starting(void)
 {
-	/* Even if WAL has images: the primary may turn to double writes meanwhile. */
+	/*
+	 * Even if WAL has images: the primary may turn to double writes
+	 * meanwhile.
+	 */
 	request_images();
 	if (wal_always_had_images())
 		return;

@@ -85,7 +85,10 @@ add_doom(XLogReaderState *record, RelFileLocator locator, ForkNumber fork, Block
 	if (!found)
 		doom->latest = NULL;
 
-	/* This one stands for an earlier, shallower one, unless a copy lies between. */
+	/*
+	 * This one stands for an earlier, shallower one, unless a copy lies
+	 * between.
+	 */
 	while (doom->latest != NULL && doom->latest->from >= from && doom->latest->lsn > last_copy)
 	{
 		Destruction *covered = doom->latest;

@@ -67,7 +67,10 @@ stage(const BufferTag *tag, const char *page)
 	if (!staging_add(tag, page, writeback_is_wanted(), &number))
 		return false;
 
-	/* Wake the flusher to start its timer, and again when a batch is worth it. */
+	/*
+	 * Wake the flusher to start its timer, and again when a batch is worth
+	 * it.
+	 */
 	unlogged = number + 1 - stages_logged();
 	if (unlogged == 1 || unlogged == stages_worthwhile_pages())
 		helper_wake(HELPER_FLUSHER);

@@ -87,7 +87,10 @@ drops_prepare_replay(XLogReaderState *record)
 	if (XLogRecGetRmid(record) == RM_DBASE_ID && (XLogRecGetInfo(record) & ~XLR_INFO_MASK) == XLOG_DBASE_DROP)
 		XLogFlush(record->EndRecPtr);
 
-	/* A rewound server may lack a database's files before the drop is in the WAL. */
+	/*
+	 * A rewound server may lack a database's files before the drop is in the
+	 * WAL.
+	 */
 	invalidated = database_invalidated_by(record);
 	if (OidIsValid(invalidated) && XLogHaveInvalidPages())
 		XLogDropDatabase(invalidated);

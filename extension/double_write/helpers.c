@@ -164,7 +164,10 @@ double_write_helper_main(Datum argument)
 	on_shmem_exit(vacate_post, argument);
 	show_activity();
 
-	/* The log may come into use again while the post is held, and launch nobody. */
+	/*
+	 * The log may come into use again while the post is held, and launch
+	 * nobody.
+	 */
 	while (is_needed() && take_post(helper))
 	{
 		while (is_needed())

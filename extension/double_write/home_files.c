@@ -303,7 +303,10 @@ sync_segment(BufferTag *segment, SyncedPlaces *synced, int elevel)
 	if (errno != ENOENT)
 		return report_file_failure(elevel, "open", path);
 
-	/* A crash could bring the file back torn, which would fail checks of checksums. */
+	/*
+	 * A crash could bring the file back torn, which would fail checks of
+	 * checksums.
+	 */
 	get_parent_directory(path);
 	if (take_directory(segment, synced) && access(path, F_OK) == 0)
 		fsync_fname_ext(path, true, false, LOG);

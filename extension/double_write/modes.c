@@ -138,7 +138,10 @@ images_cover_replay(void)
 static inline bool
 change_is_allowed(WriteMode from, WriteMode to)
 {
-	/* If the log cannot be closed at shutdown, the next start repairs from it. */
+	/*
+	 * If the log cannot be closed at shutdown, the next start repairs from
+	 * it.
+	 */
 	if (to == MODE_SHUT_DOWN)
 		return true;
 
@@ -334,7 +337,10 @@ follow_image_needs(void)
 {
 	bool		images = images_are_wanted();
 
-	/* Core turns images on only after this returns, and the notice must follow that. */
+	/*
+	 * Core turns images on only after this returns, and the notice must
+	 * follow that.
+	 */
 	if (wal_has_images() && log_is_in_use() && standbys_need() == NEED_FOR_UNPROTECTED)
 		inherited_needs_announce();
 
@@ -342,7 +348,10 @@ follow_image_needs(void)
 	{
 		set_images(images, wal_position());
 
-		/* A page that has changed since the redo pointer gets no image before the next. */
+		/*
+		 * A page that has changed since the redo pointer gets no image before
+		 * the next.
+		 */
 		if (images && log_is_in_use())
 			RequestCheckpoint(CHECKPOINT_FORCE);
 	}
@@ -403,7 +412,10 @@ modes_update(bool configured)
 			WalRcvForceReply();
 	}
 
-	/* During recovery the answer has no effect, unless recovery is just ending. */
+	/*
+	 * During recovery the answer has no effect, unless recovery is just
+	 * ending.
+	 */
 	images = !modes->recovery_is_over || wal_has_images();
 	LWLockRelease(double_write_locks.mode);
 	return images;

@@ -41,7 +41,7 @@ take_prefix(const char **text, const char *prefix)
 {
 	if (strncmp(*text, prefix, strlen(prefix)) != 0)
 		return false;
-	*text += strlen(prefix);
+	*text +=strlen(prefix);
 	return true;
 }
 
@@ -119,7 +119,10 @@ read_newest(BufferTag *tag, const char *path, int fd, char *page)
 	{
 		int			id;
 
-		/* Only a valid buffer is written out, and this lock keeps the page from getting one. */
+		/*
+		 * Only a valid buffer is written out, and this lock keeps the page
+		 * from getting one.
+		 */
 		LWLockAcquire(BufMappingPartitionLock(hash), LW_SHARED);
 		id = BufTableLookup(tag, hash);
 		if (!buffer_is_valid(id))

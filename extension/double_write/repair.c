@@ -64,7 +64,10 @@ check_scan(const LogScan *scan, XLogRecPtr wal_end)
 	if (scan->verdict == LOG_UNDECODABLE)
 		refuse_to_start(&log_file_kind, "has pages that this server cannot unpack; it may need one built with lz4");
 
-	/* A page is staged only after its WAL is durable, so a true log passes this. */
+	/*
+	 * A page is staged only after its WAL is durable, so a true log passes
+	 * this.
+	 */
 	if (scan->newest_lsn > wal_end)
 		refuse_to_start(&log_file_kind, "is from a later time than the WAL beside it");
 }

@@ -39,8 +39,8 @@ typedef struct Stages
 	bool		live;			/* the marker exists; under the trim lock */
 	int			log_pages;		/* the capacity of the log that is open */
 	pg_atomic_uint64 lone_writes;	/* pages that have overtaken staging */
-	pg_atomic_uint64 lone_writes_emptied;	/* how many before the log was last
-											 * emptied */
+	pg_atomic_uint64 lone_writes_emptied;	/* how many before the log was
+											 * last emptied */
 	uint64		sorted[FLEXIBLE_ARRAY_MEMBER];	/* for the home lock's holder */
 } Stages;
 
@@ -211,7 +211,10 @@ write_logged_home(int limit, int elevel)
 	if (!home_write_staged(sorted, newest, elevel))
 		return false;
 
-	/* Record this first, so that it is true whenever no logged page is staged. */
+	/*
+	 * Record this first, so that it is true whenever no logged page is
+	 * staged.
+	 */
 	if (end == progress.logged)
 	{
 		SpinLockAcquire(&stages->mutex);

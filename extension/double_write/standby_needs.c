@@ -72,7 +72,15 @@ static Needs *needs;
 static Entry *own_entry = NULL;
 
 #define ENTRY_COUNT (max_wal_senders + STORED_STANDBYS)
-#define foreach_entry(entry) for (Entry *entry = needs->entries; entry < needs->entries + ENTRY_COUNT; entry++)
+#define foreach_entry(entry) for (Entry *(entry) = needs->entries; (entry) < needs->entries + ENTRY_COUNT; (entry)++)
+
+static Entry
+entry_of_absent(Standby standby)
+{
+	Entry		entry = {.standby = standby,.left_at = GetCurrentTimestamp()};
+
+	return entry;
+}
 
 /* The strongest need among this server's standbys that has not been waived. */
 ImageNeed
@@ -173,7 +181,7 @@ standby_needs_expect_stranger(void)
 	Standby		stranger = {.key = STRANGER_KEY,.need = NEED_FOR_UNPROTECTED,.unprotected = true};
 
 	LWLockAcquire(double_write_locks.needs, LW_EXCLUSIVE);
-	*spare_entry() = (Entry) {.standby = stranger, .left_at = GetCurrentTimestamp()};
+	*spare_entry() = entry_of_absent(stranger);
 	LWLockRelease(double_write_locks.needs);
 }
 
@@ -242,7 +250,10 @@ standby_reported(StandbyProtection protection)
 	wake_checkpointer();
 	WalRcvForceReply();
 
-	/* If images have just stopped, the backup must hear of it before it starts. */
+	/*
+	 * If images have just stopped, the backup must hear of it before it
+	 * starts.
+	 */
 	if (need == NEED_FOR_BACKUP && !RecoveryInProgress())
 		XLogFlush(GetXLogInsertEndRecPtr());
 
@@ -320,7 +331,10 @@ standby_needs_maintain(bool slots_are_loaded)
 		WalRcvForceReply();
 	LWLockRelease(double_write_locks.needs);
 
-	/* After a failure, wait for the next change: the need is still known in memory. */
+	/*
+	 * After a failure, wait for the next change: the need is still known in
+	 * memory.
+	 */
 	if (have_stored && memcmp(current, stored, sizeof(current)) == 0)
 		return;
 	memcpy(stored, current, sizeof(current));
@@ -341,7 +355,7 @@ at_stage(ServerStage stage, const ControlFileData *control)
 		return;
 	LWLockAcquire(double_write_locks.needs, LW_EXCLUSIVE);
 	for (int i = 0; i < STORED_STANDBYS; i++)
-		needs->entries[i] = (Entry) {.standby = stored[i], .left_at = GetCurrentTimestamp()};
+		needs->entries[i] = entry_of_absent(stored[i]);
 	summarize();
 	LWLockRelease(double_write_locks.needs);
 }

@@ -41,7 +41,7 @@ static struct
 	bool		open;
 	Size		bytes;
 	TimestampTz started;
-} gathered;
+}			gathered;
 
 /* When the walsender last finished a record with time to spare. */
 static TimestampTz record_started;
@@ -82,7 +82,7 @@ send_batch(void)
 	if (MyReplicationSlot != NULL && pq_flush_if_writable() == 0 && pq_is_send_pending())
 		start_timer();
 	else
-		gathered.	open = false;
+		gathered.open = false;
 }
 
 /* Should the batch go out with the message that has just been counted in it? */
@@ -105,15 +105,15 @@ gather_message(LogicalDecodingContext *ctx, TimestampTz now)
 	 */
 	if (!gathered.open || !pq_is_send_pending())
 	{
-		gathered.	bytes = 0;
-		gathered.	started = now;
+		gathered.bytes = 0;
+		gathered.started = now;
 
 		slot_count(SENDS, 1);
 	}
 	slot_count(MESSAGES_SENT, 1);
 
-	gathered.	bytes += MESSAGE_HEADER_BYTES + ctx->out->len;
-	gathered.	open = batch_decoded_output && !batch_is_due(ctx, now);
+	gathered.bytes += MESSAGE_HEADER_BYTES + ctx->out->len;
+	gathered.open = batch_decoded_output && !batch_is_due(ctx, now);
 
 	if (!gathered.open)
 		return false;

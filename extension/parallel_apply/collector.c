@@ -54,7 +54,10 @@ retire_transactions(const Batch *batch)
 	progress_committed(batch->remote_end, batch->local_end, batch->flush_owed);
 	progress_release();
 
-	/* Core frees its list of these when it sends feedback, which it no longer will. */
+	/*
+	 * Core frees its list of these when it sends feedback, which it no longer
+	 * will.
+	 */
 	if (!proc_exit_inprogress)
 		store_flush_position(batch->remote_end, progress_local_end());
 	if (batch->ahead)
@@ -88,7 +91,10 @@ collector_retire(void)
 		}
 	}
 
-	/* A later commit in order may not have moved the origin either: one that wrote nothing has no record. */
+	/*
+	 * A later commit in order may not have moved the origin either: one that
+	 * wrote nothing has no record.
+	 */
 	if (origin_lags)
 		progress_advance_origin(progress_applied());
 }

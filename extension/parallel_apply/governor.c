@@ -118,7 +118,10 @@ pool_might_win(const Effort *effort, bool has_lasted, int64 largest_for_pool)
 	/* The first use of a table is slow, and every worker would repeat it. */
 	bool		warming_up = 4 * effort->new_tables > effort->transactions && !slept_much(effort);
 
-	/* Time that went by for lack of a CPU does not count: workers would lack one too. */
+	/*
+	 * Time that went by for lack of a CPU does not count: workers would lack
+	 * one too.
+	 */
 	int64		time = effort->sleeps >= MIN_TRANSACTIONS ? effort->elapsed : effort->cpu;
 	bool		is_slow = time >= SLOW_TRANSACTION * effort->transactions ||
 		(has_lasted && time >= QUICK_TRANSACTION * effort->transactions && time >= SLOW_MERGE * effort->commits);

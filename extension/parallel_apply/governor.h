@@ -14,7 +14,11 @@ typedef enum LeaderState
 	LEADER_INLINE,
 	/* The same, while workers read the pages of the changes that come next. */
 	LEADER_READING_AHEAD,
-	/* Workers apply transactions; the leader applies only those that they cannot. */
+
+	/*
+	 * Workers apply transactions; the leader applies only those that they
+	 * cannot.
+	 */
 	LEADER_POOLED,
 } LeaderState;
 

@@ -39,7 +39,10 @@ commit(StringInfoData message, bool more_follows)
 	logicalrep_read_commit(&body, &data);
 	record_dispatch(message);
 
-	/* If a shutdown ended a wait for standbys, nobody may hear of this commit. */
+	/*
+	 * If a shutdown ended a wait for standbys, nobody may hear of this
+	 * commit.
+	 */
 	CHECK_FOR_INTERRUPTS();
 	progress_committed(data.end_lsn, XactLastCommitEnd, flush_owed);
 }
@@ -129,7 +132,10 @@ begin_merge(void)
 	StartTransactionCommand();
 	maybe_reread_subscription();
 
-	/* Core would skip, or cancel for serialization, the whole local transaction. */
+	/*
+	 * Core would skip, or cancel for serialization, the whole local
+	 * transaction.
+	 */
 	if (MySubscription->skiplsn == InvalidXLogRecPtr && !IsolationIsSerializable())
 		return true;
 	CommitTransactionCommand();

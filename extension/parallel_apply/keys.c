@@ -57,7 +57,10 @@ describe_index_column(Relation table, HeapTuple index, int n, KeyColumn *column)
 		return false;
 	describe_column(TupleDescAttr(RelationGetDescr(table), number - 1), column);
 
-	/* Asked for both, the type cache gives only a hash that agrees with the operator. */
+	/*
+	 * Asked for both, the type cache gives only a hash that agrees with the
+	 * operator.
+	 */
 	return classes->values[n] == GetDefaultOpClass(column->type, BTREE_AM_OID) &&
 		OidIsValid(lookup_type_cache(column->type, TYPECACHE_EQ_OPR | TYPECACHE_HASH_EXTENDED_PROC)->hash_extended_proc) &&
 		(!OidIsValid(collation) || collation == column->collation || get_collation_isdeterministic(collation));
@@ -116,7 +119,10 @@ find_key(Oid oid, RowKey *key)
 	take_own_key(table, key);
 	if (!key->exists && table->rd_rel->relkind == RELKIND_PARTITIONED_TABLE)
 	{
-		/* Building a partition descriptor would run functions in the partition key. */
+		/*
+		 * Building a partition descriptor would run functions in the
+		 * partition key.
+		 */
 		foreach_oid(partition, find_inheritance_children(oid, NoLock))
 		{
 			if (find_key(partition, key))
@@ -198,4 +204,11 @@ key_fit(const RowKey *key, Relation leaf)
 		ReleaseSysCache(index);
 	}
 	return fit;
+}
+
+bool
+same_key(const RowKey *one, const RowKey *other)
+{
+	return one->root == other->root && one->exists == other->exists && one->count == other->count &&
+		memcmp(one->columns, other->columns, one->count * sizeof(KeyColumn)) == 0;
 }

@@ -21,7 +21,7 @@ typedef struct KeyColumn
 	Oid			collation;
 } KeyColumn;
 
-/* One key serves a whole partition tree.  Keys are compared as bytes. */
+/* One key serves a whole partition tree. */
 typedef struct RowKey
 {
 	Oid			root;			/* the tree's topmost table */
@@ -39,6 +39,7 @@ typedef enum KeyFit
 
 extern Oid	partition_root(Relation table);
 extern bool key_of_tree(Oid root, RowKey *key);
+extern bool same_key(const RowKey *one, const RowKey *other);
 extern KeyFit key_fit(const RowKey *key, Relation leaf);
 
 #endif							/* PARALLEL_APPLY_KEYS_H */

@@ -352,7 +352,10 @@ take_message(LogicalRepMsgType type, StringInfo message)
 		return gather(type, message);
 	}
 
-	/* So core's description of a relation is right for every change that waits. */
+	/*
+	 * So core's description of a relation is right for every change that
+	 * waits.
+	 */
 	if (type == LOGICAL_REP_MSG_RELATION && !source_would_change(*message))
 		return false;
 	if (type == LOGICAL_REP_MSG_TYPE || type == LOGICAL_REP_MSG_MESSAGE)
@@ -430,7 +433,10 @@ leader_idle(bool stream_ended)
 		return false;
 	}
 
-	/* While others are queued, no worker would take the open batch: let it grow. */
+	/*
+	 * While others are queued, no worker would take the open batch: let it
+	 * grow.
+	 */
 	collector_tend();
 	if (pool != NULL && pool->schedule.queued == 0)
 		batcher_submit();

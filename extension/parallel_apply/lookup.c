@@ -87,7 +87,10 @@ find_unlocked(OpenTable *table, Lookup *lookup)
 	index_rescan(scan, lookup->keys, lookup->key_count, NULL, 0);
 	found = index_getnext_slot(scan, ForwardScanDirection, table->local_row);
 
-	/* This drops the scan's pins.  The slot has its own, so the row stays where it is. */
+	/*
+	 * This drops the scan's pins.  The slot has its own, so the row stays
+	 * where it is.
+	 */
 	index_rescan(scan, NULL, lookup->key_count, NULL, 0);
 	MemoryContextSwitchTo(caller);
 	return found && !TransactionIdIsValid(lookup->dirty.xmin) && !TransactionIdIsValid(lookup->dirty.xmax);

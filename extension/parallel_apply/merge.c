@@ -181,7 +181,7 @@ check_survey(Merge *merge, Leaf *leaf, Relation table)
 			give_up("the table is being copied");
 		source->readiness_version = catalog_version;
 	}
-	if (leaf->version != catalog_version || memcmp(&leaf->key, &source->key, sizeof(RowKey)) != 0)
+	if (leaf->version != catalog_version || !same_key(&leaf->key, &source->key))
 	{
 		uint64		version = catalog_version;
 

@@ -22,7 +22,8 @@ typedef struct MergeCallbacks
 struct Merge
 {
 	/* Set by the caller. */
-	StringInfoData records;		/* whole transactions; the cursor passes those applied */
+	StringInfoData records;		/* whole transactions; the cursor passes those
+								 * applied */
 	const MergeCallbacks *worker;	/* NULL in the leader */
 
 	/* What was applied, also when the merge then failed. */
@@ -34,7 +35,8 @@ struct Merge
 
 	/* After a failure. */
 	Source	   *source;			/* of the last change tried, or NULL */
-	bool		met_barrier;	/* it holds a change that must be applied apart */
+	bool		met_barrier;	/* it holds a change that must be applied
+								 * apart */
 };
 
 extern bool merge_apply(Merge *merge);

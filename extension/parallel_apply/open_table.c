@@ -24,7 +24,8 @@
 
 typedef struct ColumnState
 {
-	char		format;			/* that the function reads; 0 before the first value */
+	char		format;			/* that the function reads; 0 before the first
+								 * value */
 	FmgrInfo	function;
 	Oid			io_parameter;
 	ExprState  *default_value;
@@ -201,7 +202,10 @@ open_table_fill_defaults(OpenTable *table, TupleTableSlot *slot)
 void
 open_table_end_row(OpenTable *table)
 {
-	/* Core fills this in when it suspects a conflict, and expects to find it empty. */
+	/*
+	 * Core fills this in when it suspects a conflict, and expects to find it
+	 * empty.
+	 */
 	for (int i = 0; i < table->result->ri_NumIndices; i++)
 		table->result->ri_IndexRelationInfo[i]->ii_UniqueOps = NULL;
 	ResetPerTupleExprContext(table->estate);

@@ -27,7 +27,8 @@ typedef struct OpenTable
 	AclMode		granted;		/* privileges checked so far */
 	List	   *run_slots;		/* for inserts that wait */
 	bool		has_stored_columns; /* that are generated */
-	bool		takes_insert_runs;	/* nothing is computed or checked for a row */
+	bool		takes_insert_runs;	/* nothing is computed or checked for a
+									 * row */
 } OpenTable;
 
 extern OpenTable *open_table_create(Source *source);

@@ -191,7 +191,10 @@ read_ahead(StringInfoData changes)
 	StringInfoData message;
 	int64		slow_time = 0;
 
-	/* A transaction for each, so that no table stays locked while another is read. */
+	/*
+	 * A transaction for each, so that no table stays locked while another is
+	 * read.
+	 */
 	while (record_next(&changes, &message))
 	{
 		int64		start = apply_clock();

@@ -205,7 +205,10 @@ apply_update(OpenTable *table, StringInfo message)
 
 	logicalrep_read_update(message, &has_old, &old, &row);
 
-	/* Core does not compute a generated column anew from TOAST values that are unchanged. */
+	/*
+	 * Core does not compute a generated column anew from TOAST values that
+	 * are unchanged.
+	 */
 	if ((table->has_stored_columns && memchr(row.colstatus, LOGICALREP_COLUMN_UNCHANGED, row.ncols) != NULL) ||
 		!open_table_check_privilege(table, ACL_UPDATE) ||
 		!find_row(table, LOGICAL_REP_MSG_UPDATE, has_old ? &old : &row) ||
@@ -246,7 +249,10 @@ close_table(Source *source)
 			kept.tables[i] = kept.tables[--kept.count];
 	source->open = NULL;
 
-	/* Opening a table for one change costs more than core's way, so try that less and less often. */
+	/*
+	 * Opening a table for one change costs more than core's way, so try that
+	 * less and less often.
+	 */
 	source->core_run_length = table->changes > 1 ? 0 : Min(2 * source->core_run_length + 1, MAX_CORE_RUN);
 	source->changes_for_core = source->core_run_length;
 	lookup_end(table);

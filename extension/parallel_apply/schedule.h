@@ -25,7 +25,8 @@ typedef struct Prerequisites
 
 typedef enum BatchState
 {
-	BATCH_QUEUED,				/* waits for its prerequisites, or for a worker */
+	BATCH_QUEUED,				/* waits for its prerequisites, or for a
+								 * worker */
 	BATCH_RUNNING,
 	BATCH_FAILED,				/* rolled back, and left to the leader */
 	BATCH_COMMITTED,			/* or, if it is read-only, done */
@@ -34,7 +35,8 @@ typedef enum BatchState
 typedef struct Batch
 {
 	BatchState	state;
-	bool		read_only;		/* a worker only reads the pages of its changes */
+	bool		read_only;		/* a worker only reads the pages of its
+								 * changes */
 	bool		ahead;			/* ends, or has ended, out of order */
 	int			worker;			/* while it is running */
 	Prerequisites after;
@@ -43,13 +45,15 @@ typedef struct Batch
 	/* Its records in the pool's buffer: first its sources, then the rest. */
 	uint32		offset;
 	uint32		length;
-	uint32		unapplied;		/* where, within those, uncommitted work starts */
+	uint32		unapplied;		/* where, within those, uncommitted work
+								 * starts */
 	int			transactions;
 	int			changes;
 	XLogRecPtr	remote_end;		/* where its last transaction's commit ends */
 
 	/* Set by the worker that ran it. */
-	int64		worker_time;	/* microseconds, not counting waits for its turn */
+	int64		worker_time;	/* microseconds, not counting waits for its
+								 * turn */
 	XLogRecPtr	local_end;
 	bool		flush_owed;
 

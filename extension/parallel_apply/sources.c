@@ -235,7 +235,10 @@ source_inspect(Source *source, Relation table)
 	sources_first_seen += source->traits_version == 0;
 	source->traits_version = catalog_version;
 
-	/* A partitioned table's triggers fire only as the copies in its partitions. */
+	/*
+	 * A partitioned table's triggers fire only as the copies in its
+	 * partitions.
+	 */
 	source->fires_triggers = table->rd_rel->relkind == RELKIND_RELATION && table_fires_triggers(table);
 	source->has_mutable_default = fills_in_mutable_default(source, table);
 	source->checks_with_users_code = checks_with_users_code(table);

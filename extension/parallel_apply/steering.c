@@ -45,7 +45,8 @@ static struct
 	Effort		stretch;
 	Reading		stretch_start;
 	bool		is_measuring;
-	int64		last_step;		/* when the leader last steered; 0 if it then had no work */
+	int64		last_step;		/* when the leader last steered; 0 if it then
+								 * had no work */
 
 	int64		pool_last_used;
 	int64		pool_retry_at;
@@ -91,7 +92,10 @@ set_state(LeaderState next)
 {
 	LeaderState last = steering.state;
 
-	/* Each state starts with an empty pool, so batches of two kinds never mix. */
+	/*
+	 * Each state starts with an empty pool, so batches of two kinds never
+	 * mix.
+	 */
 	batcher_drain();
 	Assert(collector_pool_is_empty());
 	Assert(next == LEADER_OFF || next == LEADER_INLINE || pool != NULL);
@@ -241,7 +245,10 @@ end_stretch(int64 now)
 	stretch->sleeps = end.sleeps - start.sleeps;
 	stretch->new_tables = end.new_tables - start.new_tables;
 
-	/* The first use of a table reads the catalog, which says nothing of the rows to come. */
+	/*
+	 * The first use of a table reads the catalog, which says nothing of the
+	 * rows to come.
+	 */
 	stretch->reads = stretch->new_tables > 0 ? 0 : end.reads - start.reads;
 	governor_note_inline(&steering.governor, stretch, steering_largest_for_pool(), now);
 	memset(stretch, 0, sizeof(Effort));

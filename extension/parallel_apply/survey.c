@@ -40,7 +40,8 @@ typedef struct KeyFunctions
 typedef struct TableTree
 {
 	Oid			root;			/* hash key */
-	uint64		version;		/* of the catalog when the key was chosen; 0 if never */
+	uint64		version;		/* of the catalog when the key was chosen; 0
+								 * if never */
 	RowKey		key;
 	MemoryContext memory;
 	KeyFunctions *functions;
@@ -96,7 +97,7 @@ find_tree(Oid root, uint64 version)
 	if (!key_of_tree(root, &key))
 		return NULL;
 
-	changed = tree->version != 0 && memcmp(&key, &tree->key, sizeof(key)) != 0;
+	changed = tree->version != 0 && !same_key(&key, &tree->key);
 	memcpy(&tree->key, &key, sizeof(key));
 	look_up_functions(tree);
 	tree->version = version;
@@ -254,7 +255,10 @@ add_accesses(Source *source, LogicalRepMsgType type, StringInfoData message)
 	source->key.root = tree->root;
 	source->key.exists = false;
 	source->key.count = 0;
-	survey.accesses[survey.access_count++] = (Access) {commutes ? ACCESS_SHARED : ACCESS_EXCLUSIVE, &tree->accesses, 0};
+	survey.accesses[survey.access_count++] = (Access)
+	{
+		commutes ? ACCESS_SHARED : ACCESS_EXCLUSIVE, &tree->accesses, 0
+	};
 	if (!commutes)
 		apply_report_serial_table(&source->entry->remoterel, one_by_one ? SERIAL_FAILS_OFTEN : SERIAL_NO_KEY);
 }

@@ -243,7 +243,10 @@ commit_merge(Batch *batch, const Merge *merge)
 	replorigin_session_origin_lsn = InvalidXLogRecPtr;
 	in_remote_transaction = false;
 
-	/* If a shutdown ended a wait for standbys, nobody may hear of this commit. */
+	/*
+	 * If a shutdown ended a wait for standbys, nobody may hear of this
+	 * commit.
+	 */
 	CHECK_FOR_INTERRUPTS();
 	batch->local_end = XactLastCommitEnd;
 	batch->unapplied = merge->records.cursor;

@@ -106,7 +106,10 @@ sleep_until(uint64_t deadline)
 {
 	struct timespec time = {(time_t) (deadline / NANOSECONDS), (long) (deadline % NANOSECONDS)};
 
-	/* Even for a time that has passed, the call would sleep until a timer fires. */
+	/*
+	 * Even for a time that has passed, the call would sleep until a timer
+	 * fires.
+	 */
 	while (now() < deadline)
 		clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &time, NULL);
 }

@@ -74,9 +74,9 @@ messages_survive_spilling_and_trimming(void **state)
 }
 
 static void
-describe(SharedInvalidationMessage *message, void *text)
+describe(SharedInvalidationMessage *message, void *seen)
 {
-	sprintf((char *) text +strlen(text), " %d:%u", message->id, message->cc.hashValue);
+	sprintf((char *) seen + strlen(seen), " %d:%u", message->id, message->cc.hashValue);
 }
 
 static void
@@ -84,32 +84,32 @@ matching_skips_what_no_key_names(void **state)
 {
 	MessageLog	log = {DATABASE, &store};
 	MessageKey	keys[] = {{7, 50}, {7, 9000}, {8, 9001}, {7, 20000}, {7, 39000}};
-	char text[	200] = "";
+	char		seen[200] = "";
 
 	/*
-	 * All of cache 7, but for one of cache 9, and two each for all relations
-	 * and for pgoutput.
+	 * All of cache 7, but for one of cache 9, three for all relations and two
+	 * for pgoutput.  Of the three, the first comes as a new kind and the last
+	 * by its key.
 	 */
 	for (uint32 key = 1; key < MESSAGES; key++)
 	{
 		SharedInvalidationMessage message = {.cc = {key == 13000 ? 9 : 7, DATABASE, key}};
 
-		if (key == 30000 || key == 30010)
-			message.cc = (SharedInvalCatcacheMsg)
+		if (key == 30000 || key == 30005 || key == 30010)
 		{
-			SHAREDINVALRELCACHE_ID, DATABASE, 0
-		};
+			message.id = SHAREDINVALRELCACHE_ID;
+			message.rc.relId = InvalidOid;
+		}
 		if (key == 30020 || key == 30030)
 			message.id = SHAREDINVALRELSYNC_ID;
 		message_log_append(&log, &message, 1, 3 * sizeof(MessageChunk));
 	}
-	message_log_read_matching(&log, 100, 38999, keys, lengthof(keys), describe, text);
-	assert_string_equal(text, " 7:101 7:9000 9:13000 7:20000 -2:0 -6:30020 -6:30030");
+	message_log_read_matching(&log, 100, 38999, keys, lengthof(keys), describe, seen);
+	assert_string_equal(seen, " 7:101 7:9000 9:13000 7:20000 -2:0 -2:0 -6:30020 -6:30030");
 
-	text[		0] = '\0';
-
-	message_log_read_matching(&log, 9000, 12999, keys, lengthof(keys), describe, text);
-	assert_string_equal(text, " 7:9001");
+	seen[0] = '\0';
+	message_log_read_matching(&log, 9000, 12999, keys, lengthof(keys), describe, seen);
+	assert_string_equal(seen, " 7:9001");
 }
 
 static void

@@ -59,31 +59,41 @@ share_of(LeaderState state, Workload workload)
 static void
 quick_transactions_stay_inline(void **state)
 {
-	assert_int_equal(share_of(LEADER_INLINE, (Workload) {{0, 20, 20, 10}}), 1000);
+	Workload	workload = {{0, 20, 20, 10}};
+
+	assert_int_equal(share_of(LEADER_INLINE, workload), 1000);
 }
 
 static void
 a_pool_that_wins_keeps_its_turn(void **state)
 {
-	assert_in_range(share_of(LEADER_POOLED, (Workload) {{0, 1000, 1000, 250}}), 990, 1000);
+	Workload	workload = {{0, 1000, 1000, 250}};
+
+	assert_in_range(share_of(LEADER_POOLED, workload), 990, 1000);
 }
 
 static void
 a_pool_that_loses_gets_only_trials(void **state)
 {
-	assert_in_range(share_of(LEADER_POOLED, (Workload) {{0, 500, 500, 1000}}), 1, 10);
+	Workload	workload = {{0, 500, 500, 1000}};
+
+	assert_in_range(share_of(LEADER_POOLED, workload), 1, 10);
 }
 
 static void
 slow_reads_are_read_ahead(void **state)
 {
-	assert_in_range(share_of(LEADER_READING_AHEAD, (Workload) {{0, 1000, 250, 1000}, true, true}), 990, 1000);
+	Workload	workload = {{0, 1000, 250, 1000}, true, true};
+
+	assert_in_range(share_of(LEADER_READING_AHEAD, workload), 990, 1000);
 }
 
 static void
 reading_that_finds_nothing_gets_only_trials(void **state)
 {
-	assert_in_range(share_of(LEADER_READING_AHEAD, (Workload) {{0, 1000, 1000, 1000}, true, false}), 1, 10);
+	Workload	workload = {{0, 1000, 1000, 1000}, true, false};
+
+	assert_in_range(share_of(LEADER_READING_AHEAD, workload), 1, 10);
 }
 
 int
