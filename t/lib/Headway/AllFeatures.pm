@@ -42,7 +42,8 @@ sub new
 	$primary->set(synchronous_standby_names => 'standby');
 
 	my $subscriber = _new_primary('subscriber', %options);
-	$subscriber->set('pg_headway.debug_force_apply_pool' => 'on') unless $options{stock};
+	$subscriber->configure('pg_headway.debug_force_apply_pool' => 'on');
+	$subscriber->reload;
 	$ledger->create_tables($subscriber);
 	$subscriber->subscribe($primary, 'everything');
 
