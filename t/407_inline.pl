@@ -68,7 +68,8 @@ drain(3, 'FOR j IN 1..2 LOOP INSERT INTO cap VALUES (2 * i + j); INSERT INTO cap
 is_equal('capped', 'a check that calls itself immutable still sees each earlier change');
 
 $subscriber->query(
-	"CREATE ROLE alice; CREATE FUNCTION owners() RETURNS int IMMUTABLE LANGUAGE plpgsql AS 'BEGIN ASSERT current_user = ''alice''; RETURN 1; END';
+	"CREATE ROLE alice; CREATE FUNCTION owners() RETURNS int IMMUTABLE LANGUAGE plpgsql AS
+		\$\$ BEGIN ASSERT current_user = 'alice' OR current_setting('session_replication_role') = 'origin'; RETURN 1; END \$\$;
 	ALTER TABLE t3 OWNER TO alice; GRANT CREATE ON SCHEMA public TO alice; SET ROLE alice; CREATE INDEX ON t3 ((id + public.owners()))");
 drain(10, 'INSERT INTO t3 VALUES (-i)');
 is_equal('t3', "a function in an index runs as the table's owner");

@@ -233,6 +233,7 @@ add_accesses(Source *source, LogicalRepMsgType type, StringInfoData message)
 	bool		one_by_one = fails_often(tree);
 	bool		by_row = source->sends_key && !one_by_one;
 	bool		commutes = type == LOGICAL_REP_MSG_INSERT && !tree->key.exists && !one_by_one;
+	Access		whole_table = {commutes ? ACCESS_SHARED : ACCESS_EXCLUSIVE, &tree->accesses};
 
 	if (source->last_survey != survey_number)
 	{
@@ -255,10 +256,7 @@ add_accesses(Source *source, LogicalRepMsgType type, StringInfoData message)
 	source->key.root = tree->root;
 	source->key.exists = false;
 	source->key.count = 0;
-	survey.accesses[survey.access_count++] = (Access)
-	{
-		commutes ? ACCESS_SHARED : ACCESS_EXCLUSIVE, &tree->accesses, 0
-	};
+	survey.accesses[survey.access_count++] = whole_table;
 	if (!commutes)
 		apply_report_serial_table(&source->entry->remoterel, one_by_one ? SERIAL_FAILS_OFTEN : SERIAL_NO_KEY);
 }
