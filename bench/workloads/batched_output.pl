@@ -14,7 +14,7 @@ sub start_publisher ($run)
 {
 	my $node = $run->{publisher} = $run->node('publisher');
 	$node->init(allows_streaming => 'logical');
-	$node->configure(autovacuum => 'off', shared_buffers => '128MB', max_wal_size => '4GB');
+	$node->configure(autovacuum => 'off', shared_buffers => '128MB', max_wal_size => '4GB', listen_addresses => '127.0.0.1');
 	$node->start;
 	$node->query("CREATE EXTENSION pg_headway; $table; CREATE PUBLICATION everything FOR TABLE t");
 	return $node;
@@ -48,7 +48,12 @@ sub drain_slot ($run, $variant, %load)
 	my $result = $run->timed(
 		$load{transactions},
 		sub {
-			$client = Headway::Decoding::Client->new($node, slot => 'drained', plugin => $load{plugin}, upto => $run->{end});
+			$client = Headway::Decoding::Client->new(
+				$node,
+				slot => 'drained',
+				plugin => $load{plugin},
+				upto => $run->{end},
+				connect => $load{unix_socket} ? '' : 'host=127.0.0.1');
 			$client->wait_for_exit;
 		});
 	push $run->{digests}->@*, md5_hex($client->finish);
@@ -78,6 +83,7 @@ sub drain_workload ($name, $title, $target, %load)
 }
 
 drain_workload('small', 'two-row transactions, pgoutput', 3, plugin => 'pgoutput', transactions => 80_000, rows => 2, bytes => 20, demo => 1);
+drain_workload('socket', 'the same on a Unix socket', 1, plugin => 'pgoutput', transactions => 80_000, rows => 2, bytes => 20, unix_socket => 1);
 drain_workload('text', 'two-row transactions, test_decoding', 1, plugin => 'test_decoding', transactions => 80_000, rows => 2, bytes => 20);
 drain_workload('wide', 'transactions of 100 rows of 4 kB, pgoutput', 1, plugin => 'pgoutput', transactions => 400, rows => 100, bytes => 4000);
 
