@@ -49,19 +49,15 @@ recover(void)
 }
 
 /*
- * Calls work() in the current local transaction.  On an error, ends that
- * transaction and returns false.  work() may change LockTimeout.
+ * Calls work(), and returns its error, copied into the given memory, or NULL.
+ * With exit_on_error the error would otherwise end the process.
  */
-bool
-attempt(void (*work) (void *argument), void *argument)
+ErrorData *
+catch_error(void (*work) (void *argument), void *argument, MemoryContext memory)
 {
 	bool		exit_on_error = ExitOnAnyError;
-	int			lock_timeout = LockTimeout;
 	ErrorData  *volatile error = NULL;
 
-	Assert(IsTransactionState());
-	if (uses_subtransaction())
-		BeginInternalSubTransaction(NULL);
 	ExitOnAnyError = false;
 	PG_TRY();
 	{
@@ -72,12 +68,29 @@ attempt(void (*work) (void *argument), void *argument)
 	}
 	PG_CATCH();
 	{
-		MemoryContextSwitchTo(ApplyMessageContext);
+		MemoryContextSwitchTo(memory);
 		error = CopyErrorData();
 		FlushErrorState();
 	}
 	PG_END_TRY();
 	ExitOnAnyError = exit_on_error;
+	return error;
+}
+
+/*
+ * Calls work() in the current local transaction.  On an error, ends that
+ * transaction and returns false.  work() may change LockTimeout.
+ */
+bool
+attempt(void (*work) (void *argument), void *argument)
+{
+	int			lock_timeout = LockTimeout;
+	ErrorData  *error;
+
+	Assert(IsTransactionState());
+	if (uses_subtransaction())
+		BeginInternalSubTransaction(NULL);
+	error = catch_error(work, argument, ApplyMessageContext);
 	LockTimeout = lock_timeout;
 	if (error == NULL)
 	{

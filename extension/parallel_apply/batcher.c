@@ -105,7 +105,7 @@ length_in_batch(const Transaction *transaction, const Survey *survey)
 bool
 batcher_can_hold(const Transaction *transaction, const Survey *survey)
 {
-	return (uint32) length_in_batch(transaction, survey) <= pool->buffer_size / 4;
+	return (uint32) length_in_batch(transaction, survey) <= pool->buffer_size / BUFFER_SHARES;
 }
 
 static void
@@ -223,7 +223,7 @@ batcher_add(const Transaction *transaction, const Survey *survey)
 
 	Assert(!batch->read_only && batcher_can_hold(transaction, survey));
 	if (transaction->origin != batcher.origin ||
-		(uint32) (open_length() + length_in_batch(transaction, survey)) > Min(BATCH_BYTES, pool->buffer_size / 4))
+		(uint32) (open_length() + length_in_batch(transaction, survey)) > Min(BATCH_BYTES, pool->buffer_size / BUFFER_SHARES))
 		batcher_submit();
 
 	caller = MemoryContextSwitchTo(TopMemoryContext);
@@ -258,7 +258,7 @@ batcher_add_for_reading(LogicalRepMsgType type, StringInfoData body, bool wait_f
 	int			length = body.len - body.cursor;
 
 	Assert(!batcher_holds_transactions());
-	if (source == NULL || (uint32) (open_length() + source_record_length(source) + length) > pool->buffer_size / 4)
+	if (source == NULL || (uint32) (open_length() + source_record_length(source) + length) > pool->buffer_size / BUFFER_SHARES)
 		return;
 	add_source(source);
 	record_append(&batcher.records, (char) type, body.data + body.cursor, length);

@@ -5,9 +5,9 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "attempt.h"
 #include "catalog/pg_type.h"
 #include "connection.h"
-#include "miscadmin.h"
 
 /* Core's functions for the connection, some of which are replaced. */
 static WalReceiverFunctionsType functions;
@@ -41,28 +41,31 @@ send_nothing(WalReceiverConn *connection, const char *buffer, int length)
 {
 }
 
+/* The arguments and the result of one call of core_receive. */
+typedef struct Receipt
+{
+	WalReceiverConn *connection;
+	char	  **buffer;
+	pgsocket   *socket;
+	int			length;
+} Receipt;
+
+static void
+call_core_receive(void *argument)
+{
+	Receipt    *receipt = argument;
+
+	receipt->length = core_receive(receipt->connection, receipt->buffer, receipt->socket);
+}
+
 static int
 receive(WalReceiverConn *connection, char **buffer, pgsocket *socket)
 {
-	bool		exit_on_error = ExitOnAnyError;
-	ErrorData  *volatile error = NULL;
-	volatile int length = 0;
+	Receipt		receipt = {connection, buffer, socket};
+	ErrorData  *error = catch_error(call_core_receive, &receipt, ApplyContext);
 
-	ExitOnAnyError = false;
-	PG_TRY();
-	{
-		length = core_receive(connection, buffer, socket);
-	}
-	PG_CATCH();
-	{
-		MemoryContextSwitchTo(ApplyContext);
-		error = CopyErrorData();
-		FlushErrorState();
-	}
-	PG_END_TRY();
-	ExitOnAnyError = exit_on_error;
 	if (error == NULL)
-		return length;
+		return receipt.length;
 
 	/* Feedback would fail, and its error would take the place of this one. */
 	functions.walrcv_send = send_nothing;

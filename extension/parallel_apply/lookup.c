@@ -43,6 +43,17 @@ identity_index(const OpenTable *table)
 	return NULL;
 }
 
+/* Makes a key that finds the value in a B-tree's column, counted from 0. */
+void
+init_equality_key(ScanKey key, Relation index, int column, Datum value)
+{
+	Oid			type = index->rd_opcintype[column];
+	Oid			equality = get_opfamily_member(index->rd_opfamily[column], type, type, BTEqualStrategyNumber);
+
+	ScanKeyEntryInitialize(key, 0, (AttrNumber) (column + 1), BTEqualStrategyNumber, InvalidOid,
+						   index->rd_indcollation[column], get_opcode(equality), value);
+}
+
 static Lookup *
 begin_lookup(const OpenTable *table, Relation index)
 {
@@ -51,13 +62,7 @@ begin_lookup(const OpenTable *table, Relation index)
 	Lookup	   *lookup = palloc0(offsetof(Lookup, keys) + count * sizeof(ScanKeyData));
 
 	for (int i = 0; i < count; i++)
-	{
-		Oid			type = index->rd_opcintype[i];
-		Oid			equality = get_opfamily_member(index->rd_opfamily[i], type, type, BTEqualStrategyNumber);
-
-		ScanKeyEntryInitialize(&lookup->keys[i], 0, (AttrNumber) (i + 1), BTEqualStrategyNumber, InvalidOid,
-							   index->rd_indcollation[i], get_opcode(equality), (Datum) 0);
-	}
+		init_equality_key(&lookup->keys[i], index, i, (Datum) 0);
 	lookup->key_count = count;
 	InitDirtySnapshot(lookup->dirty);
 	lookup->scan = index_beginscan(table->relation, index, &lookup->dirty, NULL, count, 0);

@@ -5,8 +5,10 @@
 #ifndef PARALLEL_APPLY_LOOKUP_H
 #define PARALLEL_APPLY_LOOKUP_H
 
+#include "access/skey.h"
 #include "open_table.h"
 
+extern void init_equality_key(ScanKey key, Relation index, int column, Datum value);
 extern bool lookup_row(OpenTable *table);
 extern void lookup_end(OpenTable *table);
 

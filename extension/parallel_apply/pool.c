@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "access/xact.h"
+#include "attempt.h"
 #include "batcher.h"
 #include "collector.h"
 #include "gap_table.h"
@@ -85,41 +86,38 @@ stop_at_exit(int code, Datum argument)
 	pool_stop();
 }
 
-/* Returns a new segment, or warns and returns NULL: a lack of memory must not stop apply. */
-static dsm_segment *
+static void
+create_segment(void *size)
+{
+	owned.segment = dsm_create(*(Size *) size, 0);
+}
+
+/* Makes the pool's segment, or warns and returns false: a lack of memory must not stop apply. */
+static bool
 try_to_create_segment(Size size)
 {
 	MemoryContext caller = CurrentMemoryContext;
 	ResourceOwner owner = CurrentResourceOwner;
-	bool		exit_on_error = ExitOnAnyError;
-	dsm_segment *volatile segment = NULL;
+	ErrorData  *error;
 
-	ExitOnAnyError = false;
 	BeginInternalSubTransaction(NULL);
-	PG_TRY();
+	error = catch_error(create_segment, &size, caller);
+	if (error == NULL)
 	{
-		segment = dsm_create(size, 0);
-		dsm_pin_mapping(segment);
+		dsm_pin_mapping(owned.segment);
 		ReleaseCurrentSubTransaction();
 	}
-	PG_CATCH();
+	else if (error->sqlerrcode == ERRCODE_QUERY_CANCELED)
+		ReThrowError(error);
+	else
 	{
-		ErrorData  *error;
-
-		if (geterrcode() == ERRCODE_QUERY_CANCELED)
-			PG_RE_THROW();
-		MemoryContextSwitchTo(caller);
-		error = CopyErrorData();
-		FlushErrorState();
 		RollbackAndReleaseCurrentSubTransaction();
 		error->elevel = WARNING;
 		ThrowErrorData(error);
 	}
-	PG_END_TRY();
-	ExitOnAnyError = exit_on_error;
 	MemoryContextSwitchTo(caller);
 	CurrentResourceOwner = owner;
-	return segment;
+	return error == NULL;
 }
 
 static void
@@ -244,8 +242,7 @@ pool_start(void)
 	Assert(pool == NULL);
 	if (size <= 0)
 		return OBSTACLE_NO_SLOTS;
-	owned.segment = try_to_create_segment(MAXALIGN(sizeof(Pool)) + buffer_size);
-	if (owned.segment == NULL)
+	if (!try_to_create_segment(MAXALIGN(sizeof(Pool)) + buffer_size))
 		return OBSTACLE_NO_MEMORY;
 	initialize_pool(size, buffer_size, OidIsValid(gap_table) && gap_marker_write(MySubscription->oid) ? gap_table : InvalidOid);
 

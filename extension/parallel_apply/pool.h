@@ -8,6 +8,9 @@
 #include "apply_stats.h"
 #include "storage/lwlock.h"
 
+/* The buffer has room for this many of the longest batches. */
+#define BUFFER_SHARES 4
+
 typedef struct PoolWorker
 {
 	pid_t		pid;			/* 0 until it is ready, and once it has left */

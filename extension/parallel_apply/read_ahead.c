@@ -16,14 +16,13 @@
 #include "executor/execPartition.h"
 #include "executor/executor.h"
 #include "executor/instrument.h"
-#include "libpq/pqformat.h"
+#include "lookup.h"
 #include "read_ahead.h"
 #include "sources.h"
 #include "storage/proc.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
-#include "utils/usercontext.h"
 
 /* A read that takes this long did not come from the kernel's cache. */
 #define SLOW_READ_US	40
@@ -76,13 +75,10 @@ make_scan_keys(Relation index, const TupleTableSlot *row, ScanKey keys)
 	for (count = 0; count < IndexRelationGetNumberOfKeyAttributes(index); count++)
 	{
 		AttrNumber	column = index->rd_index->indkey.values[count];
-		Oid			type = index->rd_opcintype[count];
 
 		if (column <= 0 || row->tts_isnull[column - 1])
 			break;
-		ScanKeyEntryInitialize(&keys[count], 0, (AttrNumber) (count + 1), BTEqualStrategyNumber, InvalidOid, index->rd_indcollation[count],
-							   get_opcode(get_opfamily_member(index->rd_opfamily[count], type, type, BTEqualStrategyNumber)),
-							   row->tts_values[column - 1]);
+		init_equality_key(&keys[count], index, count, row->tts_values[column - 1]);
 	}
 	return count;
 }
@@ -145,38 +141,25 @@ read_partition(Relation root, LogicalRepMsgType type, TupleTableSlot *row, EStat
 }
 
 static void
-read_for_change(void *argument)
+read_for_change(void *message)
 {
-	StringInfo	message = argument;
-	LogicalRepMsgType type = pq_getmsgbyte(message);
-	LogicalRepTupleData old;
-	LogicalRepTupleData row;
-	bool		has_old = false;
-	LogicalRepRelId id;
+	RowChange	change;
 	LogicalRepRelMapEntry *entry;
 	EState	   *estate = CreateExecutorState();
 	TupleTableSlot *slot;
 	UserContext user;
 
-	if (type == LOGICAL_REP_MSG_INSERT)
-		id = logicalrep_read_insert(message, &row);
-	else if (type == LOGICAL_REP_MSG_UPDATE)
-		id = logicalrep_read_update(message, &has_old, &old, &row);
-	else
-		id = logicalrep_read_delete(message, &row);
-
+	change_read(*(StringInfo) message, &change);
 	LockTimeout = 1;
 	PushActiveSnapshot(GetTransactionSnapshot());
-	entry = logicalrep_rel_open(id, AccessShareLock);
-	if (!MySubscription->runasowner)
-		SwitchToUntrustedUser(entry->localrel->rd_rel->relowner, &user);
-	slot = read_row(entry, has_old ? &old : &row, estate);
+	entry = logicalrep_rel_open(change.relation, AccessShareLock);
+	become_owner(entry->localrel->rd_rel->relowner, &user);
+	slot = read_row(entry, change.has_old ? &change.old : &change.row, estate);
 	if (entry->localrel->rd_rel->relkind == RELKIND_PARTITIONED_TABLE)
-		read_partition(entry->localrel, type, slot, estate);
+		read_partition(entry->localrel, change.type, slot, estate);
 	else
-		read_leaf(entry->localrel, entry->localindexoid, type, slot);
-	if (!MySubscription->runasowner)
-		RestoreUserContext(&user);
+		read_leaf(entry->localrel, entry->localindexoid, change.type, slot);
+	leave_owner(&user);
 
 	ExecResetTupleTable(estate->es_tupleTable, false);
 	FreeExecutorState(estate);

@@ -36,6 +36,20 @@ record_dispatch(StringInfoData message)
 	MemoryContextReset(ApplyMessageContext);
 }
 
+/* Takes apart a row change whose cursor is at its type. */
+void
+change_read(StringInfoData message, RowChange *change)
+{
+	change->type = pq_getmsgbyte(&message);
+	change->has_old = false;
+	if (change->type == LOGICAL_REP_MSG_INSERT)
+		change->relation = logicalrep_read_insert(&message, &change->row);
+	else if (change->type == LOGICAL_REP_MSG_UPDATE)
+		change->relation = logicalrep_read_update(&message, &change->has_old, &change->old, &change->row);
+	else
+		change->relation = logicalrep_read_delete(&message, &change->row);
+}
+
 /*
  * Describes the transaction that begins at the run's cursor, and passes it.
  * Returns false, and leaves the cursor, if the run holds no whole one.

@@ -21,6 +21,16 @@ typedef struct Transaction
 	bool		malformed;		/* core will raise an error for it */
 } Transaction;
 
+/* An INSERT, UPDATE or DELETE, taken apart. */
+typedef struct RowChange
+{
+	LogicalRepMsgType type;
+	LogicalRepRelId relation;
+	LogicalRepTupleData row;	/* the new one, or the one to delete */
+	bool		has_old;		/* an update has sent the old key */
+	LogicalRepTupleData old;
+} RowChange;
+
 static inline bool
 is_row_change(LogicalRepMsgType type)
 {
@@ -50,6 +60,7 @@ record_next(StringInfo run, StringInfo message)
 
 extern void record_append(StringInfo run, char type, const char *body, int body_length);
 extern void record_dispatch(StringInfoData message);
+extern void change_read(StringInfoData message, RowChange *change);
 extern bool transaction_next(StringInfo run, Transaction *transaction);
 
 #endif							/* PARALLEL_APPLY_RECORDS_H */

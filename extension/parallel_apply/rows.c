@@ -26,7 +26,6 @@
 #include "rows.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
-#include "utils/usercontext.h"
 
 #define MAX_OPEN_TABLES	32
 #define MAX_CORE_RUN	255
@@ -56,8 +55,7 @@ static LogicalRepMsgType
 begin_step(const Source *source, LogicalRepMsgType type, UserContext *user)
 {
 	PushActiveSnapshot(GetTransactionSnapshot());
-	if (!MySubscription->runasowner)
-		SwitchToUntrustedUser(source->entry->localrel->rd_rel->relowner, user);
+	become_owner(source->entry->localrel->rd_rel->relowner, user);
 	return set_apply_error_context_change(type, source->entry, -1);
 }
 
@@ -65,8 +63,7 @@ static void
 end_step(LogicalRepMsgType outer_type, UserContext *user)
 {
 	set_apply_error_context_change(outer_type, NULL, -1);
-	if (!MySubscription->runasowner)
-		RestoreUserContext(user);
+	leave_owner(user);
 	PopActiveSnapshot();
 	CommandCounterIncrement();
 }

@@ -7,6 +7,7 @@
 
 #include "keys.h"
 #include "records.h"
+#include "utils/usercontext.h"
 
 /* In a batch, a record of this type holds a RowKey and a RELATION message. */
 #define RECORD_SOURCE '\0'
@@ -71,6 +72,21 @@ static inline bool
 source_keeps_apart(const Source *source, LogicalRepMsgType type)
 {
 	return source->fires_triggers || (source->has_mutable_default && type == LOGICAL_REP_MSG_INSERT);
+}
+
+/* Takes the role that core has for a table's changes, until leave_owner(). */
+static inline void
+become_owner(Oid owner, UserContext *earlier)
+{
+	if (!MySubscription->runasowner)
+		SwitchToUntrustedUser(owner, earlier);
+}
+
+static inline void
+leave_owner(UserContext *earlier)
+{
+	if (!MySubscription->runasowner)
+		RestoreUserContext(earlier);
 }
 
 #endif							/* PARALLEL_APPLY_SOURCES_H */

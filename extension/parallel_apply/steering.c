@@ -76,7 +76,7 @@ steering_lacks_pool(void)
 int
 steering_largest_for_pool(void)
 {
-	return apply_buffer_size * (1024 / 4);
+	return apply_buffer_size * (1024 / BUFFER_SHARES);
 }
 
 static void
@@ -221,16 +221,13 @@ review_pool(int64 now)
 static Reading
 take_reading(void)
 {
+	Reading		reading = {.reads = pgBufferUsage.shared_blks_read,.new_tables = sources_first_seen};
 	struct rusage usage;
 
 	getrusage(RUSAGE_SELF, &usage);
-	return (Reading)
-	{
-		.cpu = (usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * USECS_PER_SEC + usage.ru_utime.tv_usec + usage.ru_stime.tv_usec,
-			.sleeps = usage.ru_nvcsw,
-			.reads = pgBufferUsage.shared_blks_read,
-			.new_tables = sources_first_seen,
-	};
+	reading.cpu = (usage.ru_utime.tv_sec + usage.ru_stime.tv_sec) * USECS_PER_SEC + usage.ru_utime.tv_usec + usage.ru_stime.tv_usec;
+	reading.sleeps = usage.ru_nvcsw;
+	return reading;
 }
 
 /* Tells the governor of the leader's own work since the last reading. */

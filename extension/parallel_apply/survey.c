@@ -11,7 +11,6 @@
 #include "attempt.h"
 #include "catalog/namespace.h"
 #include "common/hashfn.h"
-#include "libpq/pqformat.h"
 #include "nodes/makefuncs.h"
 #include "storage/lmgr.h"
 #include "survey.h"
@@ -20,7 +19,6 @@
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
 #include "utils/typcache.h"
-#include "utils/usercontext.h"
 
 #define NULL_KEY_HASH		0x6E756C6C
 
@@ -194,29 +192,19 @@ add_row_access(const Source *source, LogicalRepTupleData *row, LogicalRepTupleDa
 
 /* Adds the accesses of a change to its row, under the old key and the new. */
 static void
-add_row_accesses(const Source *source, LogicalRepMsgType type, StringInfoData message)
+add_row_accesses(const Source *source, StringInfoData message)
 {
-	LogicalRepTupleData old;
-	LogicalRepTupleData row;
-	bool		has_old = false;
+	RowChange	change;
 	UserContext user;
 
-	pq_getmsgbyte(&message);
-	if (type == LOGICAL_REP_MSG_INSERT)
-		logicalrep_read_insert(&message, &row);
-	else if (type == LOGICAL_REP_MSG_UPDATE)
-		logicalrep_read_update(&message, &has_old, &old, &row);
-	else
-		logicalrep_read_delete(&message, &row);
+	change_read(message, &change);
 
 	/* Reading a composite or an array can run the checks of a domain in it. */
-	if (!MySubscription->runasowner)
-		SwitchToUntrustedUser(source->owner, &user);
-	add_row_access(source, &row, has_old ? &old : NULL);
-	if (has_old)
-		add_row_access(source, &old, NULL);
-	if (!MySubscription->runasowner)
-		RestoreUserContext(&user);
+	become_owner(source->owner, &user);
+	add_row_access(source, &change.row, change.has_old ? &change.old : NULL);
+	if (change.has_old)
+		add_row_access(source, &change.old, NULL);
+	leave_owner(&user);
 }
 
 static bool
@@ -247,7 +235,7 @@ add_accesses(Source *source, LogicalRepMsgType type, StringInfoData message)
 	if (by_row)
 	{
 		memcpy(&source->key, &tree->key, sizeof(RowKey));
-		add_row_accesses(source, type, message);
+		add_row_accesses(source, message);
 		if (tree->key.count == 0)
 			apply_report_serial_table(&source->entry->remoterel, SERIAL_KEY_NOT_HASHABLE);
 		return;
