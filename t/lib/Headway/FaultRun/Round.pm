@@ -436,13 +436,16 @@ sub _undo_failover
 	$mistaken->change(archive_command => '');
 	$mistaken->wait_until("SELECT current_setting('archive_command') = ''");
 	$self->_promote_somehow($mistaken);
-	$mistaken->query('INSERT INTO scratch VALUES (2)');
+	my $timeline = $mistaken->query('INSERT INTO scratch VALUES (2); SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)');
 	chance(0.5) ? $mistaken->stop : $self->_cut_power($mistaken);
 
 	$cluster->start($cluster->primary);
 	$cluster->primary->query('INSERT INTO scratch VALUES (3)');
 	$self->_tell('it is rewound from the restarted primary');
 	$cluster->rewind($mistaken);
+
+	# Stock's pg_rewind keeps the segment of the fork, and the next promotion takes that timeline's number again.
+	unlink glob $mistaken->data_dir . "/pg_wal/$timeline" . '?' x 16;
 	return;
 }
 
