@@ -262,4 +262,24 @@ subtest 'segments recycled from an abandoned timeline' => sub {
 	$second->stop('immediate');
 };
 
+subtest 'the archive ends within a record' => sub {
+	my $primary = Headway::EarlySender->launch('archiving', init => { has_archiving => 1 }, synchronous_commit => 'local');
+	my $standby = $primary->add_standby('restoring');
+	$primary->start_segment($standby);
+	$standby->stop;
+
+	# The hold keeps the rest of the record from the standby.
+	$primary->set('pg_headway.hold_async_senders' => 'on', synchronous_standby_names => 'absent');
+	my $end = $primary->query("SELECT pg_logical_emit_message(false, '', repeat('x', 1 << 20), true)");
+	my ($boundary, $segment) = split /\|/,
+	  $primary->query("SELECT lsn, pg_walfile_name(lsn - 1) FROM (SELECT '$end'::pg_lsn - file_offset AS lsn FROM pg_walfile_name_offset('$end'))");
+	$primary->wait_until("SELECT last_archived_wal >= '$segment' FROM pg_stat_archiver");
+	$standby->enable_restoring($primary, 1);
+	$standby->start;
+	$standby->wait_until("SELECT status = 'streaming' AND receive_start_lsn = '$boundary' FROM pg_stat_wal_receiver");
+	$standby->wait_until("SELECT wait_event = 'WalReceiverMain' FROM pg_stat_activity WHERE backend_type = 'walreceiver'");
+	is($standby->query('SELECT pg_last_wal_receive_lsn()'), $boundary, 'all before the start of the stream counts as received, as on stock');
+	$_->stop('immediate') for $standby, $primary;
+};
+
 done_testing();

@@ -373,6 +373,7 @@ limit_begin_stream(TimeLineID timeline, XLogRecPtr start)
 		wal.confirmed = wal.written = wal.end = Max(known, replayed);
 		share(&wal);
 	}
+	limit_synced(start);
 	limit_confirm(timeline, start);
 }
 
