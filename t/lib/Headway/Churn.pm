@@ -35,9 +35,13 @@ my %scripts = (
 	rewrite => [ 1, "$change VACUUM FULL T;" ],
 	forget_visibility => [ 1, "VACUUM T; SELECT pg_truncate_visibility_map('T');" ],
 	unlog_and_log => [ 1, "BEGIN; ALTER TABLE T SET UNLOGGED; $change ALTER TABLE T SET LOGGED; COMMIT;" ],
+
+	# Each has a new name: the orphans that a cut leaves keep a tablespace from being dropped, on stock too.
 	new_tablespace => [
-		1, "SET client_min_messages = error; DROP TABLE IF EXISTS T_visitor; DROP TABLESPACE IF EXISTS T; CREATE TABLESPACE T LOCATION '';
-		CREATE TABLE T_visitor TABLESPACE T AS TABLE T; SELECT pg_buffercache_evict_relation('T_visitor'); DELETE FROM T_visitor;"
+		1, "SELECT 'space_' || pg_current_xact_id() AS space \\gset
+		SET client_min_messages = error; DROP TABLE IF EXISTS T_visitor; CREATE TABLESPACE :space LOCATION '';
+		CREATE TABLE T_visitor TABLESPACE :space AS TABLE T; SELECT pg_buffercache_evict_relation('T_visitor'); DELETE FROM T_visitor;
+		DROP TABLE T_visitor; DROP TABLESPACE :space;"
 	],
 	move => [ 1, 'ALTER TABLE T SET TABLESPACE elsewhere; ' . $change . ' ALTER TABLE T SET TABLESPACE pg_default;' ],
 	roll_back => [ 2, "BEGIN; $scratch ROLLBACK;" ],

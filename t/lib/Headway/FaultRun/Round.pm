@@ -226,6 +226,9 @@ sub _end_primary
 	my ($self) = @_;
 	my $cluster = $self->{cluster};
 	delete @$self{qw(inserted flushed flushed_is_exact)};
+
+	# A session's first use of these may write, which never ends once the power is off.
+	$cluster->primary->position("pg_current_wal_${_}_lsn()") for qw(insert flush);
 	$self->_take_one_of(\%ends);
 	$cluster->ledger->stop;
 	(delete $self->{client})->finish if $self->{client};
