@@ -282,4 +282,25 @@ subtest 'the archive ends within a record' => sub {
 	$_->stop('immediate') for $standby, $primary;
 };
 
+subtest 'a copy of an earlier record at the end of WAL' => sub {
+	my ($primary, $standby) = Headway::EarlySender->launch_cluster(1);
+	$standby->query('CHECKPOINT');
+	my ($start, $end) = map { $primary->query("SELECT pg_logical_emit_message(false, '', repeat('x', 100), true)") } 1, 2;
+	$primary->wait_for_catchup($standby);
+	$standby->stop;
+	my ($segment, $offset, $length) = split /\|/, $primary->query("SELECT *, '$end'::pg_lsn - '$start' FROM pg_walfile_name_offset('$start')");
+	$primary->stop('immediate');
+
+	# A promotion leaves such copies, since PostgreSQL fills the new timeline's segment with its last page.
+	open my $file, '+<:raw', $standby->data_dir . "/pg_wal/$segment" or die $!;
+	seek $file, $offset, 0;
+	read($file, my $last_record, $length);
+	seek $file, $offset + $length, 0;
+	print $file $last_record;
+	close $file;
+	$standby->start_and_settle;
+	is($standby->query('SELECT pg_last_wal_receive_lsn()'), $end, 'does not count as received');
+	$standby->stop('immediate');
+};
+
 done_testing();

@@ -75,6 +75,27 @@ read_page(XLogReaderState *reader, XLogRecPtr page, int needed, XLogRecPtr recor
 	return XLOG_BLCKSZ;
 }
 
+/*
+ * Returns whether what lies at start is a copy of an earlier record.  Promotion
+ * leaves such copies: it fills the new timeline's segment with its last page.
+ * The reader checks the link to the previous record for all but its first.
+ */
+static bool
+starts_with_copy(XLogReaderState *reader, XLogRecPtr start)
+{
+	char	   *complaint;
+	const XLogRecord *first;
+
+	XLogBeginRead(reader, start);
+	first = XLogReadRecord(reader, &complaint);
+	if (first == NULL || first->xl_prev == InvalidXLogRecPtr)
+		return false;
+
+	/* Only a page header can lie between a record and the next. */
+	XLogBeginRead(reader, first->xl_prev);
+	return XLogReadRecord(reader, &complaint) != NULL && reader->EndRecPtr + SizeOfXLogLongPHD < start;
+}
+
 XLogRecPtr
 wal_scan(XLogRecPtr start, List *history, WalVisitor visit, void *context)
 {
@@ -89,9 +110,12 @@ wal_scan(XLogRecPtr start, List *history, WalVisitor visit, void *context)
 		ereport(ERROR, errcode(ERRCODE_OUT_OF_MEMORY), errmsg("out of memory"));
 	reader->system_identifier = GetSystemIdentifier();
 
-	XLogBeginRead(reader, start);
-	while (XLogReadRecord(reader, &complaint) != NULL && (visit == NULL || visit(reader, context)))
-		end = reader->EndRecPtr;
+	if (!starts_with_copy(reader, start))
+	{
+		XLogBeginRead(reader, start);
+		while (XLogReadRecord(reader, &complaint) != NULL && (visit == NULL || visit(reader, context)))
+			end = reader->EndRecPtr;
+	}
 	XLogReaderFree(reader);
 	return end;
 }
