@@ -46,9 +46,15 @@ sub start_load
 sub cut_behind_standby
 {
 	my ($primary, $standby) = @_;
+
+	# A session's first query reads the catalog, which may have to wait for the stalled WAL.
+	my $session = $primary->background_psql('postgres');
+	my $flushed = sub { $session->query_safe('SELECT pg_current_wal_flush_lsn()') };
+	$flushed->();
 	$primary->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
 	$primary->wait_for_fault;
-	$standby->wait_until("SELECT pg_last_wal_receive_lsn() > '" . $primary->lsn('flush') . "'");
+	$standby->wait_until("SELECT pg_last_wal_receive_lsn() > '" . $flushed->() . "'");
+	$session->quit;
 	$primary->power_cut(loss => 100);
 	return;
 }

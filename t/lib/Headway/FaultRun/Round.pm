@@ -452,6 +452,26 @@ sub _undo_failover
 	return;
 }
 
+# Starts again any standby that dies as stock's would, while it follows the primary.
+sub _revive_standbys
+{
+	my ($self) = @_;
+	my $cluster = $self->{cluster};
+	my $end = $cluster->flush_marker;
+
+	# The unlucky one may cascade from the other, so it comes last.
+	for my $standby (sort { ($a == $self->{unlucky}) <=> ($b == $self->{unlucky}) } $cluster->standbys)
+	{
+		next if eval { $standby->wait_until("SELECT pg_last_wal_replay_lsn() >= '$end'", 'follow ' . $cluster->primary->name); 1 };
+		my $fault = $@;
+		die $fault unless $standby->excuse_stock_panic;
+		$self->_tell('a standby panics as on stock, and restarts');
+		$self->_cut_power($standby);
+		$cluster->start($standby);
+	}
+	return;
+}
+
 # Leaves a cluster in which no client writes and every standby can catch up.
 sub play
 {
@@ -487,6 +507,7 @@ sub play
 		$cluster->primary->query('SELECT pg_switch_wal()');
 		$cluster->flush_marker;
 	}
+	$self->_revive_standbys;
 	$cluster->ledger->stop;
 	$cluster->ledger->wait_until_settled($cluster->primary);
 	return;

@@ -77,6 +77,18 @@ sub last_complaint
 	return $lines[-1] // 'its log has no error';
 }
 
+# Stock's own fault: a standby that has an unfinished record up to a segment's end
+# panics once when it follows a new timeline.  Returns whether the log has
+# that, and if so lets the next check of the log start after it.
+sub excuse_stock_panic
+{
+	my ($self) = @_;
+	my $log = slurp_file($self->logfile, $self->{_log_checked});
+	return 0 unless $log =~ m{contrecord.*\n(?:.*\n){0,3}.*PANIC:  could not open file "pg_wal/\w{24}"} && substr($log, 0, $-[0]) !~ /PANIC|TRAP/;
+	$self->{_log_checked} += length $log;
+	return 1;
+}
+
 # As inherited, for one statement or for several of which only the last gives rows.
 sub query
 {
