@@ -19,7 +19,7 @@ $cluster->ledger->stop;
 
 my $sql_exporter_config = PostgreSQL::Test::Utils::tempdir . '/sql_exporter.yml';
 append_to_file($sql_exporter_config,
-	"target: {data_source_name: 'postgres:///postgres?sslmode=disable', collectors: [pg_headway]}\n"
+	"target: {data_source_name: 'postgres:" . $primary->host . "/postgres?sslmode=disable', collectors: [pg_headway]}\n"
 	  . "collector_files: ['$ENV{PWD}/monitoring/pg_headway.collector.yml']\n");
 my %exporters = (
 	postgres_exporter => [qw(prometheus-postgres-exporter --extend.query-path=monitoring/queries.yml)],
