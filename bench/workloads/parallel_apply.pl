@@ -38,8 +38,8 @@ my %schemas = (
 		INSERT INTO loaded SELECT a + g, g, md5(g::text) FROM generate_series(1, 100000) g} ],
 	counters => [
 		['counter'],
-		'CREATE TABLE counter AS SELECT id, 0 AS n FROM generate_series(1, 4) id; ALTER TABLE counter ADD PRIMARY KEY (id)',
-		'UPDATE counter SET n = n + 1' ]);
+		'CREATE TABLE counter AS SELECT id, 0 AS hits FROM generate_series(1, 4) id; ALTER TABLE counter ADD PRIMARY KEY (id)',
+		'UPDATE counter SET hits = hits + 1' ]);
 
 # "off" is stock apply.  "on" is 4 workers in commit order, behind a publisher
 # that batches its output; the other names say what differs from that.
