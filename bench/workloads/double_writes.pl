@@ -371,6 +371,7 @@ for my $gigabytes (1, 10)
 			$node->query("DELETE FROM t; VACUUM (TRUNCATE off) t; INSERT INTO t SELECT i, repeat('x', 100) FROM generate_series(1, 500000) i")
 			  until $node->query("SELECT pg_current_wal_insert_lsn() - '$start' >= $gigabytes * 2^30") eq 't';
 			$node->stop('immediate');
+			local $ENV{PGCTLTIMEOUT} = $PostgreSQL::Test::Utils::timeout_default;
 			my $log = $node->log_of(sub { $node->start });
 			my ($milliseconds) = $log =~ /truncated files in \d+ kB of WAL in (\d+) ms/;
 			my ($replay) = $log =~ /redo done .* elapsed: ([\d.]+) s/;
