@@ -191,12 +191,17 @@ sub sysbench_workload ($test, %workload)
 sysbench_workload($_) for qw(oltp_write_only oltp_read_write);
 
 # The worst case: there is no image left to save, and each eviction pays for a copy that hardly compresses.
-sysbench_workload(
-	'oltp_write_only',
-	name => 'no_images_left',
+my %no_images_left = (
 	title => 'sysbench oltp_write_only, 16 threads, 128 MB of buffers, once every page has had its image',
 	settings => { shared_buffers => '128MB', max_wal_size => '10GB' },
 	warm_up => sub ($run, $node) { $node->query("UPDATE sbtest$_ SET k = k + 1 WHERE id % 30 = 0") for 1 .. 4 });
+
+sysbench_workload('oltp_write_only', %no_images_left, name => 'no_images_left');
+sysbench_workload(
+	'oltp_write_only', %no_images_left,
+	name => 'no_images_left_real_disk',
+	title => "$no_images_left{title}, on the real disk",
+	disk => 'real');
 
 my $update_any_table = "\\set t random(1, 10000)\nUPDATE t_:t SET n = n + 1 WHERE id = 1;\n";
 
@@ -247,7 +252,8 @@ sub bulk_workload ($name, $title, $prepare, $statement)
 bulk_workload('copy', 'COPY of 500,000 rows', 'TRUNCATE t', 'LOAD');
 bulk_workload('vacuum', 'VACUUM of 500,000 rows, a tenth of them dead', 'TRUNCATE t; LOAD; DELETE FROM t WHERE id % 10 = 0', 'VACUUM t');
 
-# The standby is at its defaults, with empty buffers, and replays what the work has written while it was paused.
+# The standby is at its defaults, with empty buffers, and replays what the work has
+# written while it was paused.  With "receives", it has yet to receive that WAL too.
 sub replay_workload (%workload)
 {
 	my ($load, $work, $standby_settings) = delete @workload{qw(load work standby_settings)};
@@ -272,12 +278,15 @@ sub replay_workload (%workload)
 					$standby->query('SELECT pg_wal_replay_pause(); SELECT pg_buffercache_evict_all()');
 				});
 			my $start = $primary->lsn('insert');
+			my @held_receiver = $workload{receives} ? $standby->query('SELECT pid FROM pg_stat_wal_receiver') : ();
+			kill 'STOP', @held_receiver;
 			at_full_speed($run, $primary, sub { $work->($primary) });
 			my $end = $primary->lsn('flush');
-			$standby->wait_until("SELECT pg_last_wal_receive_lsn() >= '$end'");
+			$standby->wait_until("SELECT pg_last_wal_receive_lsn() >= '$end'") unless @held_receiver;
 
 			my $result = seconds_of(
 				sub {
+					kill 'CONT', @held_receiver;
 					$standby->query(
 						"DO \$\$ BEGIN PERFORM pg_wal_replay_resume();
 						WHILE pg_last_wal_replay_lsn() < '$end' LOOP COMMIT; PERFORM pg_sleep(0.002); END LOOP; END \$\$;"
@@ -290,9 +299,7 @@ sub replay_workload (%workload)
 		%workload);
 }
 
-replay_workload(
-	name => 'replay',
-	title => 'a standby replays 4,000 pgbench transactions, 32 MB of buffers, and a restartpoint',
+my %pgbench_replay = (
 	restartpoint => 1,
 	standby_settings => { shared_buffers => '32MB' },
 	load => sub ($primary) { pgbench($primary, qw(--initialize --init-steps=dtGvp --scale=10)) },
@@ -300,6 +307,16 @@ replay_workload(
 		pgbench($primary, qw(--no-vacuum --protocol=prepared --client=2 --transactions=2000));
 		$primary->query('CHECKPOINT');
 	});
+
+replay_workload(
+	%pgbench_replay,
+	name => 'catch_up',
+	title => 'a standby receives and replays 4,000 pgbench transactions, 32 MB of buffers, and a restartpoint',
+	receives => 1);
+replay_workload(
+	%pgbench_replay,
+	name => 'replay',
+	title => 'a standby replays 4,000 pgbench transactions that it has received, 32 MB of buffers, and a restartpoint');
 replay_workload(
 	name => 'cold_replay',
 	title => 'a standby replays 10,000 random updates of a table that is not cached, 1 ms reads',
