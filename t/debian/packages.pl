@@ -179,8 +179,8 @@ subtest 'every feature' => sub {
 			'BEGIN; UPDATE items SET embedding = embedding WHERE id > 900',
 			q{\! psql -qX --cluster 18/main -c 'CREATE TABLE storm ()' -c 'DROP TABLE storm'},
 			'COMMIT',
-			'INSERT INTO items SELECT max(id) + 1, ARRAY[-1, -1] FROM items',
-			'CHECKPOINT');
+			'INSERT INTO items SELECT max(id) + 1, ARRAY[-1, -1] FROM items');
+		query($_, 'CHECKPOINT') for qw(main subscriber);
 	};
 	for (
 		[qw(main wal_senders early_bytes)], [qw(main decoding snapshots_deferred)],
