@@ -82,13 +82,18 @@ is($node->refusal, '', 'a cut that removes a tablespace of dropped tables does n
 
 $node->query('DROP TABLESPACE other');
 $node->stop;
-ok(!-e $guard, 'a clean stop takes the guard away');
+is_deeply([ glob $node->data_dir . '/pg_replslot/*' ], [], 'a clean stop leaves nothing in pg_replslot');
 $node->use_stock(1);
 is($node->refusal, '', 'so that stock starts');
-is_deeply([ glob $node->data_dir . '/pg_replslot/*' ], [], 'and clears away the rest');
 $node->stop;
 
 $node->use_stock(0);
+File::Path::rmtree($node->data_dir . '/pg_stat_tmp');
+$node->start;
+ok(-d $guard, 'a server without pg_stat_tmp, where the spare guard waits, makes a new guard');
+$node->stop;
+ok(!-e $guard, 'and takes it away');
+
 $node->configure('pg_headway.torn_page_protection' => 'full_pages', 'pg_headway.early_send' => 'on', synchronous_standby_names => '*');
 $node->start;
 my $standby = $node->new_standby('standby');

@@ -43,7 +43,7 @@ for my $stop (qw(fast immediate))
 		$primary->wait_for_catchup($standby);
 		$node->stop($stop);
 		$node->inject_fault(path => 'pg_wal/pg_headway*', on => 'write', action => 'full');
-		my $guard = (stat($node->guard . ($stop eq 'fast' ? '.tmp' : '')))[1];
+		my $guard = (stat($stop eq 'fast' ? $node->guard =~ s{pg_replslot/(.*)}{pg_stat_tmp/$1.tmp}r : $node->guard))[1];
 		$node->start;
 		like($node->status, qr/^t\|/, 'the ' . $node->name . " has double writes after a $stop stop, with no free space");
 		is((stat $node->guard)[1], $guard, 'and has made no new directory for its guard');

@@ -17,8 +17,20 @@
 #include "state_file.h"
 #include "storage/fd.h"
 
-/* Stock removes a directory in pg_replslot whose name ends so, without a word. */
-#define SPARE_SUFFIX ".tmp"
+/* Where files or guards are, and where they wait while only their space is kept. */
+typedef struct Place
+{
+	const char *directory;
+	const char *spare_directory;
+} Place;
+
+static const Place file_place = {XLOGDIR, XLOGDIR};
+
+/*
+ * A spare guard must not look like a slot.  pg_stat_tmp is on the same volume
+ * as a rule; stock never reads it, and backups leave out its contents.
+ */
+static const Place guard_place = {PG_REPLSLOT_DIR, PG_STAT_TMP_DIR};
 
 static uint32 state_file_wait_event;
 
@@ -53,25 +65,30 @@ write_sector(const StateKind *kind, int fd, const void *payload)
 	return pg_pwrite(fd, sector, sizeof(sector), 0) == sizeof(sector);
 }
 
+static char *
+path_in(const Place *place, const StateKind *kind, char *path)
+{
+	snprintf(path, MAXPGPATH, "%s/" MODULE_FILE_PREFIX "%s", place->directory, kind->name);
+	return path;
+}
+
 char *
 state_file_path(const StateKind *kind, char *path)
 {
-	snprintf(path, MAXPGPATH, XLOGDIR "/" MODULE_FILE_PREFIX "%s", kind->name);
-	return path;
+	return path_in(&file_place, kind, path);
 }
 
 char *
 state_guard_path(const StateKind *kind, char *path)
 {
-	snprintf(path, MAXPGPATH, PG_REPLSLOT_DIR "/" MODULE_FILE_PREFIX "%s", kind->name);
-	return path;
+	return path_in(&guard_place, kind, path);
 }
 
-/* The name under which a file or guard is made, and is kept when it is retired. */
+/* The name under which a file is made, and a file or guard is kept when it is retired. */
 static char *
-spare_path(const char *path, char *spare)
+spare_path(const Place *place, const StateKind *kind, char *spare)
 {
-	snprintf(spare, MAXPGPATH, "%s" SPARE_SUFFIX, path);
+	snprintf(spare, MAXPGPATH, "%s/" MODULE_FILE_PREFIX "%s.tmp", place->spare_directory, kind->name);
 	return spare;
 }
 
@@ -99,30 +116,35 @@ raise_guard(const StateKind *kind)
 	if (!pg_str_endswith(kind->name, MODULE_REQUIRED_SUFFIX) || state_file_is_guarded(kind))
 		return;
 	state_guard_path(kind, path);
-	if (rename(spare_path(path, spare), path) != 0 && MakePGDirectory(path) != 0)
+	if (rename(spare_path(&guard_place, kind, spare), path) != 0 && MakePGDirectory(path) != 0)
 		report_file_failure(WARNING, "create", path);
 	else if (fsync_fname_ext(PG_REPLSLOT_DIR, true, false, WARNING) != 0)
 		rename(path, spare);
 }
 
-/* Durably removes a file or guard in the given directory, and keeps its space or not. */
+/* Durably removes a file or guard, and keeps its space or not. */
 static bool
-take_away(const char *directory, const char *path, bool keep_space, int elevel)
+take_away(const Place *place, const StateKind *kind, bool keep_space, int elevel)
 {
+	char		path[MAXPGPATH];
 	char		spare[MAXPGPATH];
+	bool		renamed;
 	bool		done;
 
-	spare_path(path, spare);
+	path_in(place, kind, path);
+	spare_path(place, kind, spare);
 	if (!keep_space)
 		remove(spare);
 	if (is_missing(path))
 		return true;
 
 	/* Even a new name can need space, in the directory. */
-	if (!(keep_space && rename(path, spare) == 0) && remove(path) != 0 && errno != ENOENT)
+	renamed = keep_space && rename(path, spare) == 0;
+	if (!renamed && remove(path) != 0 && errno != ENOENT)
 		return report_file_failure(elevel, "remove", path);
 	pgstat_report_wait_start(state_file_wait_event);
-	done = fsync_fname_ext(directory, true, false, elevel) == 0;
+	done = (!renamed || fsync_fname_ext(place->spare_directory, true, false, elevel) == 0) &&
+		fsync_fname_ext(place->directory, true, false, elevel) == 0;
 	pgstat_report_wait_end();
 	return done;
 }
@@ -158,7 +180,7 @@ create_file(const StateKind *kind, const char *path, const void *payload, int el
 	bool		done;
 	int			fd;
 
-	fd = BasicOpenFile(spare_path(path, temporary), O_WRONLY | O_CREAT | PG_BINARY);
+	fd = BasicOpenFile(spare_path(&file_place, kind, temporary), O_WRONLY | O_CREAT | PG_BINARY);
 	if (fd < 0)
 		return report_file_failure(elevel, "create", temporary);
 
@@ -209,10 +231,7 @@ state_file_overwrite(const StateKind *kind, int fd, const void *payload, int ele
 static bool
 take_away_file_and_guard(const StateKind *kind, bool keep_space, int elevel)
 {
-	char		path[MAXPGPATH];
-
-	return take_away(PG_REPLSLOT_DIR, state_guard_path(kind, path), keep_space, elevel) &&
-		take_away(XLOGDIR, state_file_path(kind, path), keep_space, elevel);
+	return take_away(&guard_place, kind, keep_space, elevel) && take_away(&file_place, kind, keep_space, elevel);
 }
 
 bool
