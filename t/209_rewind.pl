@@ -75,10 +75,12 @@ ok(!$succeeded, 'a source that could serve a torn page is refused, though it wri
 like($output, qr/preload this release of pg_headway on the source/, 'with the cure');
 $new->stop;
 $new->use_stock(0);
-$new->start;
 
 # A read neither waits for a write of its page, nor sees an older version.
 {
+	# With room for every buffer, the page is written only when it is told to.
+	$new->configure(shared_buffers => '32MB', bgwriter_lru_maxpages => 0);
+	$new->start;
 	$new->query('CREATE TABLE note AS SELECT 1 AS id, text \'first\' AS body; CHECKPOINT');
 	my $path = $new->query("SELECT pg_relation_filepath('note')");
 	my $page_has = "SET pg_headway.serves_whole_pages = on; SELECT position('TEXT' IN pg_read_binary_file('$path', 0, 8192)) > 0";
@@ -90,6 +92,8 @@ $new->start;
 	$new->wait_for_fault;
 	is($new->query($page_has =~ s/TEXT/second/r), 't', 'and from staging while it is being written');
 	$new->clear_faults;
+	$new->configure(shared_buffers => '1MB', bgwriter_lru_maxpages => 100);
+	$new->restart;
 }
 
 $ledger->start($new);
