@@ -4,7 +4,7 @@
 #   test.sh                          all that CI runs
 #   test.sh full                     that, with the long runs and every other suite
 #   test.sh SUITE...                 lint, unit, fuzz, regress, isolation, core,
-#                                    pooled, outside, debian, world, world-on, sanitize
+#                                    pooled, outside, debian, world, world-on, sanitize, long
 #   test.sh tap [FILE...]
 #   test.sh core-tap DIR [FILE...]
 
@@ -84,8 +84,9 @@ suite_isolation() {
 
 # prove passes a file that skips itself.
 prove_without_skips() {
-	as_server_user prove --timer -j"$test_jobs" "$@" 2>&1 | tee "$TMPDIR/prove.out"
-	! grep -q ' skipped: ' "$TMPDIR/prove.out" || die "a test skipped itself"
+	local output=$TMPDIR/prove-$BASHPID.out
+	as_server_user prove --timer -j"$test_jobs" "$@" 2>&1 | tee "$output"
+	! grep -q ' skipped: ' "$output" || die "a test skipped itself"
 }
 
 suite_tap() {
@@ -167,34 +168,54 @@ suite_world-on() {
 }
 
 suite_sanitize() {
-	env -u FULL_RUN -u INITDB_TEMPLATE -u TMPDIR FLAVOUR=sanitize "$ROOT/tools/test.sh" unit regress isolation tap
+	env -u INITDB_TEMPLATE -u TMPDIR FLAVOUR=sanitize "$ROOT/tools/test.sh" unit regress isolation tap
 }
 
-failed=()
-passed=0
+# The tests that have a long form, on the optimised server.  The highest numbers
+# take longest, so they start first.
+suite_long() {
+	local files
+	mapfile -t files < <(grep -lE 'Headway::Seeds|FULL_RUN' t/*.pl | sort -r)
+	env -u INITDB_TEMPLATE -u TMPDIR FLAVOUR=release FULL_RUN=1 "$ROOT/tools/test.sh" tap "${files[@]}"
+}
 
 # A failure ends the suite at once, and the other suites still run.
 run_suite() {
-	local status
+	local status verdict=passed start=$SECONDS
 	say "Suite: $*"
 	set +e
 	(set -e; "suite_$1" "${@:2}")
 	status=$?
 	set -e
-	if [ "$status" = 0 ]; then
-		passed=$((passed + 1))
-	else
-		failed+=("$*")
-	fi
+	[ "$status" = 0 ] || verdict=FAILED
+	printf '%s %5d s  %s\n' "$verdict" $((SECONDS - start)) "$*" >>"$verdicts"
+}
+
+# "outside" and "debian" mostly wait, for the timers of other programs, so they
+# run beside the rest.  The pipe carries nothing: unlike "&", it leaves both
+# sides in the foreground, where Ctrl-C reaches them.
+run_every_suite() {
+	local suite directory log=$TESTLOGDIR/outside-and-debian.log
+	{
+		run_suite outside
+		run_suite debian
+	} >"$log" 2>&1 | {
+		for suite in "${ci_suites[@]}" pooled world world-on sanitize long; do
+			run_suite "$suite"
+		done
+		for directory in src/test/{recovery,subscription} contrib/test_decoding src/bin/{pg_rewind,pg_basebackup}; do
+			run_suite core-tap "$directory"
+		done
+	}
+	cat "$log"
 }
 
 ci_suites=(lint unit fuzz regress isolation tap core)
-core_tap_suites=()
+every_suite=false
 if [ "${1:-}" = full ]; then
-	export FULL_RUN=1 FUZZ_RUNS=${FUZZ_RUNS:-5000000}
-	core_tap_suites=(src/test/recovery src/test/subscription contrib/test_decoding
-		src/bin/pg_rewind src/bin/pg_basebackup)
-	set -- "${ci_suites[@]}" pooled outside debian world world-on sanitize
+	export FUZZ_RUNS=${FUZZ_RUNS:-5000000}
+	every_suite=true
+	set -- tap outside  # for what they need built
 fi
 [ $# -gt 0 ] || set -- "${ci_suites[@]}"
 if [[ $1 == core-tap || ${2:-} == *.pl ]]; then
@@ -221,17 +242,19 @@ if [[ " ${suites[*]} " == *" tap "* && "${arguments[*]:-stock_differential}" == 
 	"$ROOT/tools/wal2json.sh" "$flavour"
 fi
 open_sandbox "$flavour"
+verdicts=$TMPDIR/verdicts
 
-for suite in "${suites[@]}"; do
-	run_suite "$suite" "${arguments[@]}"
-done
-for directory in "${core_tap_suites[@]}"; do
-	run_suite core-tap "$directory"
-done
-
-if [ "${#failed[@]}" -gt 0 ]; then
-	printf 'Failed: %s\n' "${failed[@]}"
-	echo "Logs and diffs are in $BUILD_DIR/results"
+if "$every_suite"; then
+	run_every_suite
+else
+	for suite in "${suites[@]}"; do
+		run_suite "$suite" "${arguments[@]}"
+	done
 fi
-echo "suites: $passed passed, ${#failed[@]} failed"
-[ "${#failed[@]}" = 0 ]
+
+cat "$verdicts"
+passed=$(grep -c ^passed "$verdicts" || true)
+failed=$(grep -c ^FAILED "$verdicts" || true)
+[ "$failed" = 0 ] || echo "Logs and diffs are in $BUILD_DIR/results"
+echo "suites: $passed passed, $failed failed"
+[ "$failed" = 0 ]
