@@ -27,7 +27,8 @@ release) ;;
 stock) tree=$PRISTINE_TREE ;;
 check) options+=("${checked[@]}" CFLAGS=-O1) ;;
 sanitize)
-	options+=("${checked[@]}" "CFLAGS=-O1 -fsanitize=address,undefined -fno-sanitize-recover=all"
+	# Line numbers serve the reports, and these flags compile three times as fast as -O1 -g.
+	options+=("${checked[@]}" "CFLAGS=-Og -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"
 		"LDFLAGS=-fsanitize=address,undefined")
 	;;
 *) die "usage: $0 release|check|sanitize|stock [PREFIX]" ;;
