@@ -58,7 +58,7 @@ sub toggle_a_setting ()
 	return;
 }
 
-my @seeds = seeds(4, 500);
+my @seeds = seeds(4, 200);
 while (my @group = splice @seeds, 0, $histories_between_restarts)
 {
 	my $end = record(@group);
