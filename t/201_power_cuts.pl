@@ -22,6 +22,7 @@ my %small = (
 	'pg_headway.allow_unprotected_standbys' => 'on',
 	max_wal_size => '128MB',
 	wal_keep_size => '128MB',
+	wal_skip_threshold => '64kB',
 	max_prepared_transactions => 2,
 	allow_in_place_tablespaces => 'on',
 	wal_log_hints => 'on',
@@ -143,6 +144,9 @@ sub cut_all
 	$cluster->{churn}->finish_databases if rand() < 0.6;
 	if ($cluster->{mode} ne 'off' && rand() < 0.25)
 	{
+		# At wal_level = minimal, stock takes no image of a page that was moved to another
+		# tablespace without WAL, if it had changed since the checkpoint.  So log all moves.
+		$nodes[0]->set(wal_skip_threshold => '1GB');
 		$nodes[0]->protect_by($_) for (qw(full_pages double_writes full_pages))[ 0 .. rand 3 ];
 		$happened{'changes of mode'}++;
 	}
@@ -150,7 +154,7 @@ sub cut_all
 	cut_at_random($seed, rand() < 0.5 ? @nodes : reverse @nodes);
 	stop_load($cluster);
 
-	$nodes[0]->configure('pg_headway.torn_page_protection' => $cluster->{mode});
+	$nodes[0]->configure('pg_headway.torn_page_protection' => $cluster->{mode}, %small{wal_skip_threshold});
 	cut_during_recovery($seed, $nodes[0]) if rand() < 0.3;
 	must_start($_) for @nodes;
 	return;
@@ -259,7 +263,7 @@ sub problems_of_round
 my @kinds = (
 	[ 'checksums', [ 1, 4 ] ],
 	[ 'no_checksums', [ 2, 3 ], init => { no_data_checksums => 1 }, 'pg_headway.double_write_compression' => 'off' ],
-	[ 'minimal', [0], wal_level => 'minimal', max_wal_senders => 0, wal_skip_threshold => '64kB' ]);
+	[ 'minimal', [0], wal_level => 'minimal', max_wal_senders => 0 ]);
 
 for my $kind (@kinds)
 {
