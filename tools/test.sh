@@ -91,6 +91,13 @@ prove_without_skips() {
 
 suite_tap() {
 	[ $# -gt 0 ] || set -- t/*.pl
+
+	# Each query starts a psql, and a sanitized one takes three times as long to start.
+	if [ "$flavour" = sanitize ]; then
+		mkdir "$TMPDIR/clients"
+		ln -s "$STOCK_PREFIX"/bin/{psql,pgbench} "$TMPDIR/clients"
+		PATH=$TMPDIR/clients:$PATH
+	fi
 	prove_without_skips "$@"
 }
 
