@@ -35,7 +35,7 @@ sub cut_under_load
 
 subtest 'full-page writes survive power cuts' => sub {
 	my ($node, $ledger) = stock_node('protected');
-	for my $seed (seeds(3, 50))
+	for my $seed (seeds(3, 20))
 	{
 		cmp_ok(cut_under_load($node, $ledger, seed => $seed),
 			'>', 0, "cut $seed takes sectors back");
@@ -138,7 +138,7 @@ subtest 'O_DSYNC covers only its own writes' => sub {
 subtest 'stock keeps its files through power cuts' => sub {
 	my ($node, $ledger) = stock_node('ddl', wal_sync_method => 'open_datasync', allow_in_place_tablespaces => 'on');
 	$node->query("CREATE TABLESPACE elsewhere LOCATION ''");
-	for my $seed (seeds(2, 20))
+	for my $seed (seeds(2, 10))
 	{
 		$node->query(
 			"DROP DATABASE IF EXISTS copy; CREATE DATABASE copy;

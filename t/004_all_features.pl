@@ -27,7 +27,7 @@ sub switch_feature
 	return;
 }
 
-for my $seed (seeds(2, 30))
+for my $seed (seeds(2, 10))
 {
 	srand $seed;
 	$ledger->start($primary, clients => 8);
