@@ -148,7 +148,7 @@ sub problems
 	my ($failed, $wrong, $errors) = $node->psql(
 		'postgres', q{
 		SELECT problems_of('churned_0') UNION ALL SELECT problems_of('churned_1');
-		SELECT WHERE 0 > (SELECT sum(pg_prewarm(oid)) FROM pg_class WHERE relname ~ '^(churned_|ledger_)');
+		SELECT WHERE 0 > (SELECT sum(read_pages(pg_class)) FROM pg_class WHERE relname ~ '^(churned_|ledger_)');
 		SELECT WHERE 0 > (SELECT count(bt_index_check(indexrelid, true)) FROM pg_index
 			WHERE indisprimary AND indrelid::regclass::text ~ '^(churned_|ledger_acc|pg_class$|pg_index$)');
 		SELECT t_ctid FROM pg_class, pg_check_visible(oid) WHERE relname IN ('churned_0', 'churned_1') AND NOT pg_is_in_recovery();

@@ -1,6 +1,7 @@
 -- The tables and functions of Headway::Churn.  A table always holds the rows
 -- 1..n of one generation, so that any mixture of old and new pages shows.
 CREATE EXTENSION bloom;
+CREATE EXTENSION pageinspect;
 CREATE EXTENSION pg_prewarm;
 CREATE EXTENSION pg_visibility;
 CREATE TABLESPACE elsewhere LOCATION '';
@@ -48,6 +49,18 @@ BEGIN
 		END IF;
 	END LOOP;
 END $$;
+
+-- Reads every page that a relation uses.  A hash index grows by writing its new
+-- last page before the WAL for it is flushed, so a cut can leave that page torn,
+-- on stock too.  The metapage does not count it then, and it is never read.
+CREATE FUNCTION read_pages(relation pg_class) RETURNS bigint LANGUAGE sql AS $$
+	SELECT pg_prewarm(relation.oid, last_block => CASE
+		WHEN relation.relam = (SELECT oid FROM pg_am WHERE amname = 'hash')
+		-- Up to 512 buckets, each step of growth doubles them.
+		THEN (SELECT (1 << ovflpoint::int) + spares[ovflpoint + 1]
+			FROM hash_metapage_info(get_raw_page(relation.relname, 0)))
+		END)
+$$;
 
 CALL build('churned_0', 0, 100);
 CALL build('churned_1', 0, 100);
