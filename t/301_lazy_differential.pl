@@ -2,19 +2,16 @@
 use v5.36;
 use warnings FATAL => 'all';
 
+use Test2::IPC qw(cull);
+
 use Headway::Decoding;
 use Headway::Decoding::Committed;
 use Headway::Decoding::History;
 use Headway::Seeds;
+use Parallel::ForkManager;
 use Test::More;
 
-my $node = decoding_node('primary');
-$node->configure(shared_buffers => '64MB', max_wal_size => '256MB');
-$node->start;
-$node->create_extension;
-$node->query('CREATE EXTENSION dblink');
-
-my %total;
+my ($node, %total);
 
 # The two twins of each slot start at one place; only one ever decodes lazily.
 sub twins (%way)
@@ -93,7 +90,7 @@ sub add_up_and_drop_twins ()
 	return;
 }
 
-for my $seed (seeds(10, 1000, 21, 112))
+sub compare_history ($seed)
 {
 	my $unlocked = $seed % 2;
 	my $history = Headway::Decoding::History->new(
@@ -139,11 +136,37 @@ for my $seed (seeds(10, 1000, 21, 112))
 
 	add_up_and_drop_twins();
 	$node->query($history->tear_down . ($seed % 10 ? '' : '; VACUUM'));
+	return;
 }
 
-note join ', ', map { "$_ $total{$_}" } sort keys %total;
-cmp_ok($total{$_}, '>', 0, "the lazy twins $_") for qw(deferred delivered spilled streamed);
-cmp_ok($total{delivered}, '<', $total{deferred}, 'they needed only some of the snapshots');
-is($total{while_off}, 0, 'the other twins deferred nothing');
+# One server keeps one core busy, so each core gets a server and a share of the seeds.
+my @seeds = seeds(10, 1000, 21, 112);
+my $share = int((@seeds + $ENV{JOBS} - 1) / $ENV{JOBS});
+my $players = Parallel::ForkManager->new($ENV{JOBS});
+my %sum;
+$players->run_on_wait(sub { cull() }, 1);
+$players->run_on_finish(
+	sub ($pid, $status, $first_seed, $signal, $dumped_core, $totals)
+	{
+		ok($totals, "the seeds from $first_seed on ran to their end");
+		$sum{$_} += $totals->{$_} for keys %{ $totals // {} };
+	});
+while (my @own = splice @seeds, 0, $share)
+{
+	next if $players->start($own[0]);
+	$node = decoding_node("from_$own[0]");
+	$node->configure(shared_buffers => '64MB', max_wal_size => '256MB');
+	$node->start;
+	$node->create_extension;
+	$node->query('CREATE EXTENSION dblink');
+	compare_history($_) for @own;
+	$players->finish(0, \%total);
+}
+$players->wait_all_children;
+
+note join ', ', map { "$_ $sum{$_}" } sort keys %sum;
+cmp_ok($sum{$_}, '>', 0, "the lazy twins $_") for qw(deferred delivered spilled streamed);
+cmp_ok($sum{delivered}, '<', $sum{deferred}, 'they needed only some of the snapshots');
+is($sum{while_off}, 0, 'the other twins deferred nothing');
 
 done_testing();
