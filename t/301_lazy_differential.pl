@@ -36,6 +36,10 @@ sub create_twins ()
 			"SELECT pg_create_logical_replication_slot('$_->{slot}', '$_->{plugin}', twophase => $_->{two_phase}::bool)"
 		  }
 		  map { (twins(plugin => $_, two_phase => 0), twins(plugin => $_, two_phase => 1)) } @plugins);
+
+	# A slot next restarts from the first list of running transactions that it meets.
+	# Each slot's creation logs one for the slots before it; this one is for the last.
+	$node->query('SELECT pg_log_standby_snapshot()');
 	return;
 }
 
