@@ -143,8 +143,9 @@ for my $path ('pg_wal/*write_log', $heap_pattern)
 $node->protect_by('full_pages');
 $node->query('CHECKPOINT');
 $node->inject_fault(path => 'pg_wal/*write_log.tmp', on => 'write', action => 'ENOSPC');
+my $offset = -s $node->logfile;
 $node->set('pg_headway.torn_page_protection' => 'double_writes');
-$node->wait_for_log(qr/double writes could not start/);
+$node->wait_for_log(qr/double writes could not start/, $offset);
 is($node->query('SHOW full_page_writes'), 'on', 'with no room for the log, images stay on');
 like($node->query("SELECT active, detail FROM headway.status WHERE feature = 'double_writes'"),
 	qr/^f\|.*could not be set up/, 'and the status says so');

@@ -52,8 +52,9 @@ like($node->status, qr/^f\|Nothing protects/, 'and admits it');
 
 # The checkpoint that the change asks for must not end before the status is read.
 $node->inject_fault(path => 'global/pg_control', on => 'sync', action => 'stall');
+my $offset = -s $node->logfile;
 $node->set('pg_headway.torn_page_protection' => 'double_writes');
-$node->wait_for_log(qr/double writes have started/);
+$node->wait_for_log(qr/double writes have started/, $offset);
 like($node->status, qr/^f\|Protection starts when the next checkpoint/, 'from "off", protection needs a checkpoint');
 $node->clear_faults;
 $node->query('CHECKPOINT');

@@ -145,8 +145,9 @@ $publisher->set(logical_decoding_work_mem => '64MB');
 make_gap("INSERT INTO log SELECT md5(i::text) FROM generate_series(1, 2000) i");
 $publisher->set(logical_decoding_work_mem => '64kB');
 crash();
+my $offset = -s $subscriber->logfile;
 $subscriber->start;
-$subscriber->wait_for_log(qr/will restart to resume streaming/);
+$subscriber->wait_for_log(qr/will restart to resume streaming/, $offset);
 ends_equal('also for a transaction that would now be streamed');
 
 make_gap();
