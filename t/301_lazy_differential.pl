@@ -37,9 +37,13 @@ sub create_twins ()
 		  }
 		  map { (twins(plugin => $_, two_phase => 0), twins(plugin => $_, two_phase => 1)) } @plugins);
 
-	# A slot next restarts from the first list of running transactions that it meets.
-	# Each slot's creation logs one for the slots before it; this one is for the last.
-	$node->query('SELECT pg_log_standby_snapshot()');
+	# Each slot starts where it was made, and the place from which it restarts decides
+	# which invalidations precede its first row.  The first pass gives all slots one
+	# confirmed position; the second moves their restart positions up to it.
+	my $start = $node->lsn('flush');
+	$node->query("SELECT pg_replication_slot_advance(slot_name, '$start') FROM pg_replication_slots") for 1 .. 2;
+	is($node->query('SELECT count(DISTINCT (restart_lsn, confirmed_flush_lsn)) FROM pg_replication_slots'),
+		1, 'all slots start at one place');
 	return;
 }
 
@@ -144,7 +148,7 @@ sub compare_history ($seed)
 }
 
 # One server keeps one core busy, so each core gets a server and a share of the seeds.
-my @seeds = seeds(10, 1000, 21, 112);
+my @seeds = seeds(10, 1000, 21, 62, 112);
 my $share = int((@seeds + $ENV{JOBS} - 1) / $ENV{JOBS});
 my $players = Parallel::ForkManager->new($ENV{JOBS});
 my %sum;
