@@ -137,6 +137,21 @@ sub _stall
 	return;
 }
 
+# How far the primary has flushed.  A flush that spans segments syncs each as it
+# ends and offers it to the archiver, but moves the pointer only after the last.
+sub _flushed
+{
+	my ($self, $primary) = @_;
+	my $flushed = $primary->position('pg_current_wal_flush_lsn()');
+	for (my $segment = int($flushed / SEGMENT);; $segment++)
+	{
+		my $status = sprintf '%s/pg_wal/archive_status/%s%016X', $primary->data_dir, $self->{timeline}, $segment;
+		last unless -e "$status.ready" || -e "$status.done";
+		$flushed = ($segment + 1) * SEGMENT;
+	}
+	return $flushed;
+}
+
 # Cuts the primary's power, and notes how far its WAL had got.
 sub _cut_primary
 {
@@ -144,7 +159,7 @@ sub _cut_primary
 	my $primary = $self->{cluster}->primary;
 	$primary->power_off;
 	$self->{inserted} = $primary->position('pg_current_wal_insert_lsn()');
-	$self->{flushed} = $primary->position('pg_current_wal_flush_lsn()');
+	$self->{flushed} = $self->_flushed($primary);
 
 	$self->{farthest} = max($self->{farthest}, $self->{inserted});
 
@@ -226,6 +241,7 @@ sub _end_primary
 	my ($self) = @_;
 	my $cluster = $self->{cluster};
 	delete @$self{qw(inserted flushed flushed_is_exact)};
+	$self->{timeline} = $cluster->primary->query('SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)');
 
 	# A session's first use of these may write, which never ends once the power is off.
 	$cluster->primary->position("pg_current_wal_${_}_lsn()") for qw(insert flush);
