@@ -144,17 +144,22 @@ sub cut_all
 	$cluster->{churn}->finish_databases if rand() < 0.6;
 	if ($cluster->{mode} ne 'off' && rand() < 0.25)
 	{
-		# At wal_level = minimal, stock takes no image of a page that was moved to another
-		# tablespace without WAL, if it had changed since the checkpoint.  So log all moves.
-		$nodes[0]->set(wal_skip_threshold => '1GB');
 		$nodes[0]->protect_by($_) for (qw(full_pages double_writes full_pages))[ 0 .. rand 3 ];
+
+		# At wal_level = minimal, stock's images miss pages that were written without WAL
+		# but bear a recent LSN; t/README.md has the cases.  So leave them before the cut.
+		if (!$cluster->{standby})
+		{
+			$nodes[0]->protect_by('double_writes');
+			$nodes[0]->query('CHECKPOINT');
+		}
 		$happened{'changes of mode'}++;
 	}
 	$nodes[-1]->query('CHECKPOINT') if rand() < 0.4;
 	cut_at_random($seed, rand() < 0.5 ? @nodes : reverse @nodes);
 	stop_load($cluster);
 
-	$nodes[0]->configure('pg_headway.torn_page_protection' => $cluster->{mode}, %small{wal_skip_threshold});
+	$nodes[0]->configure('pg_headway.torn_page_protection' => $cluster->{mode});
 	cut_during_recovery($seed, $nodes[0]) if rand() < 0.3;
 	must_start($_) for @nodes;
 	return;
