@@ -147,7 +147,7 @@ sub cut_all
 		$nodes[0]->protect_by($_) for (qw(full_pages double_writes full_pages))[ 0 .. rand 3 ];
 
 		# At wal_level = minimal, stock's images miss pages that were written without WAL
-		# but bear a recent LSN; t/README.md has the cases.  So leave them before the cut.
+		# but bear a recent LSN; t/README.md has the cases.  So cut only under double writes.
 		if (!$cluster->{standby})
 		{
 			$nodes[0]->protect_by('double_writes');

@@ -241,7 +241,7 @@ sub _end_primary
 	my ($self) = @_;
 	my $cluster = $self->{cluster};
 	delete @$self{qw(inserted flushed flushed_is_exact)};
-	$self->{timeline} = $cluster->primary->query('SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)');
+	$self->{timeline} = $cluster->primary->timeline;
 
 	# A session's first use of these may write, which never ends once the power is off.
 	$cluster->primary->position("pg_current_wal_${_}_lsn()") for qw(insert flush);
@@ -455,7 +455,8 @@ sub _undo_failover
 	$mistaken->change(archive_command => '');
 	$mistaken->wait_until("SELECT current_setting('archive_command') = ''");
 	$self->_promote_somehow($mistaken);
-	my $timeline = $mistaken->query('INSERT INTO scratch VALUES (2); SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)');
+	$mistaken->query('INSERT INTO scratch VALUES (2)');
+	my $timeline = $mistaken->timeline;
 	chance(0.5) ? $mistaken->stop : $self->_cut_power($mistaken);
 
 	$cluster->start($cluster->primary);

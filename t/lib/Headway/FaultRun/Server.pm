@@ -134,6 +134,13 @@ sub position
 	return $self->query("SELECT coalesce($expression, '0/0') - '0/0'");
 }
 
+# A primary's timeline, as the names of its WAL files begin.
+sub timeline
+{
+	my ($self) = @_;
+	return $self->query('SELECT left(pg_walfile_name(pg_current_wal_lsn()), 8)');
+}
+
 # Returns once a standby whose upstream is gone has replayed all that it will.
 sub wait_until_starved
 {
