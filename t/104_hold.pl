@@ -80,6 +80,18 @@ is($async->rows, '', 'a held sender keeps its connection alive');
 release_quorum('first');
 is($async->rows . polled(), 'first1', 'all are released when the quorum has flushed');
 
+{
+	my $reader = $primary->background_psql('postgres');
+	my $peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('polled', NULL, NULL) WHERE data LIKE '%in flight%'";
+	$sync->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
+	$primary->query("SELECT pg_logical_emit_message(false, '', 'in flight', true)");
+	$reader->query_until(qr/begun/, "\\echo begun\n$peek \\gset\n");
+	$primary->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'HeadwayQuorumBeforeDecoding'");
+	$sync->clear_faults;
+	is($reader->query('SELECT :count'), 1, 'an SQL function waits for a slow quorum, and returns what stock would');
+	$reader->quit;
+}
+
 $ledger->start($primary);
 for my $value (qw(off on off on))
 {

@@ -21,16 +21,17 @@
 #include "storage/latch.h"
 #include "tcop/tcopprot.h"
 #include "utils/guc.h"
+#include "utils/timestamp.h"
 #include "utils/wait_event.h"
 
 /* Nobody wakes a held sender when the quorum comes to wait for it, so it looks this often. */
 #define RECHECK_MS				100
 
-/* In all, a held logical sender delays shutdown by no more than this. */
-#define SHUTDOWN_PATIENCE_MS	5000
-#define SHUTDOWN_STEP_MS		10
+/* A stalled quorum delays a shutdown, or a call of an SQL function, by this much. */
+#define PATIENCE_MS				5000
 
-static uint32 quorum_wait_event;
+static uint32 shutdown_wait_event;
+static uint32 decoding_wait_event;
 
 static bool
 quorum_is_defined(void)
@@ -69,6 +70,27 @@ any_candidate_is_connected(void)
 		if (is_candidate(i))
 			return true;
 	return false;
+}
+
+static TimestampTz
+end_of_patience(void)
+{
+	return TimestampTzPlusMilliseconds(GetCurrentTimestamp(), PATIENCE_MS);
+}
+
+/*
+ * Waits for the quorum to flush up to a position, but not past the deadline,
+ * nor if no candidate is connected.  Returns how far it has flushed.
+ */
+static XLogRecPtr
+await_quorum(XLogRecPtr position, TimestampTz deadline, uint32 wait_event)
+{
+	while (quorum_flushed() < position && any_candidate_is_connected() && GetCurrentTimestamp() < deadline)
+	{
+		CHECK_FOR_INTERRUPTS();
+		WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, 1, wait_event);
+	}
+	return quorum_flushed();
 }
 
 /* Does a candidate decode from a failover slot, which waits for synchronized_standby_slots? */
@@ -176,11 +198,11 @@ hold_back(XLogRecPtr flushed)
 void
 hold_end_logical_stream(XLogRecPtr wanted, XLogRecPtr flushed)
 {
-	static int	waited = 0;
+	static TimestampTz deadline = 0;
 
-	for (; waited < SHUTDOWN_PATIENCE_MS && any_candidate_is_connected() && quorum_flushed() < flushed; waited += SHUTDOWN_STEP_MS)
-		WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, SHUTDOWN_STEP_MS, quorum_wait_event);
-	if (quorum_flushed() >= Min(wanted, flushed))
+	if (deadline == 0)
+		deadline = end_of_patience();
+	if (await_quorum(flushed, deadline, shutdown_wait_event) >= Min(wanted, flushed))
 		return;
 
 	ereport(LOG, errmsg("ending logical replication for shutdown, without the WAL that no synchronous standby has flushed"));
@@ -189,11 +211,17 @@ hold_end_logical_stream(XLogRecPtr wanted, XLogRecPtr flushed)
 	proc_exit(0);
 }
 
-/* The SQL functions acknowledge nothing, so the quorum never waits for them. */
+/*
+ * The SQL functions acknowledge nothing, so the quorum never waits for them.
+ * They wait for it, so that a call decodes all that is flushed, as on stock:
+ * also a checkpoint or a local commit, which did not wait for a standby.
+ */
 XLogRecPtr
 hold_decoding_limit(void)
 {
-	return hold_is_on() ? quorum_flushed() : PG_UINT64_MAX;
+	if (!hold_is_on())
+		return PG_UINT64_MAX;
+	return await_quorum(GetFlushRecPtr(NULL), end_of_patience(), decoding_wait_event);
 }
 
 /* Wakes the held senders after a candidate's reply, which may have advanced the quorum. */
@@ -222,6 +250,7 @@ report_status(StringInfo detail)
 void
 hold_init(void)
 {
-	headway_reserve_wait_event("HeadwayQuorumAtShutdown", &quorum_wait_event);
+	headway_reserve_wait_event("HeadwayQuorumAtShutdown", &shutdown_wait_event);
+	headway_reserve_wait_event("HeadwayQuorumBeforeDecoding", &decoding_wait_event);
 	headway_register_status("hold_async_senders", "pg_headway.hold_async_senders", report_status);
 }
