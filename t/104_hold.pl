@@ -83,12 +83,21 @@ is($async->rows . polled(), 'first1', 'all are released when the quorum has flus
 {
 	my $reader = $primary->background_psql('postgres');
 	my $peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('polled', NULL, NULL) WHERE data LIKE '%in flight%'";
+	my $confirmed = $primary->query("SELECT flush_lsn FROM pg_stat_replication WHERE application_name = 'sync'");
 	$sync->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
 	$primary->query("SELECT pg_logical_emit_message(false, '', 'in flight', true)");
+
+	# A wait for the stalled quorum would outlast this timeout.
+	my $at_once = "SET statement_timeout = '4s'; $peek";
+	is($primary->query($at_once =~ s/NULL/'$confirmed'/r), 0, 'an SQL function does not wait for WAL past its upto_lsn');
+	$primary->set(synchronous_standby_names => 'ANY 2 (sync, absent)');
+	is($primary->query($at_once), 0, 'nor for a quorum that lacks a member');
+	$primary->set(synchronous_standby_names => 'sync');
+
 	$reader->query_until(qr/begun/, "\\echo begun\n$peek \\gset\n");
 	$primary->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'HeadwayQuorumBeforeDecoding'");
 	$sync->clear_faults;
-	is($reader->query('SELECT :count'), 1, 'an SQL function waits for a slow quorum, and returns what stock would');
+	is($reader->query('SELECT :count'), 1, 'it waits for a slow quorum, and returns what stock would');
 	$reader->quit;
 }
 

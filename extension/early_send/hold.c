@@ -64,12 +64,14 @@ is_candidate(int index)
 }
 
 static bool
-any_candidate_is_connected(void)
+quorum_is_connected(void)
 {
+	int			candidates = 0;
+
 	for (int i = 0; i < max_wal_senders; i++)
 		if (is_candidate(i))
-			return true;
-	return false;
+			candidates++;
+	return candidates >= SyncRepConfig->num_sync;
 }
 
 static TimestampTz
@@ -80,12 +82,12 @@ end_of_patience(void)
 
 /*
  * Waits for the quorum to flush up to a position, but not past the deadline,
- * nor if no candidate is connected.  Returns how far it has flushed.
+ * nor if it lacks members.  Returns how far it has flushed.
  */
 static XLogRecPtr
 await_quorum(XLogRecPtr position, TimestampTz deadline, uint32 wait_event)
 {
-	while (quorum_flushed() < position && any_candidate_is_connected() && GetCurrentTimestamp() < deadline)
+	while (quorum_flushed() < position && quorum_is_connected() && GetCurrentTimestamp() < deadline)
 	{
 		CHECK_FOR_INTERRUPTS();
 		WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, 1, wait_event);
@@ -217,11 +219,16 @@ hold_end_logical_stream(XLogRecPtr wanted, XLogRecPtr flushed)
  * also a checkpoint or a local commit, which did not wait for a standby.
  */
 XLogRecPtr
-hold_decoding_limit(void)
+hold_decoding_limit(XLogRecPtr upto_lsn)
 {
+	XLogRecPtr	wanted;
+
 	if (!hold_is_on())
 		return PG_UINT64_MAX;
-	return await_quorum(GetFlushRecPtr(NULL), end_of_patience(), decoding_wait_event);
+	wanted = GetFlushRecPtr(NULL);
+	if (!XLogRecPtrIsInvalid(upto_lsn))
+		wanted = Min(wanted, upto_lsn);
+	return await_quorum(wanted, end_of_patience(), decoding_wait_event);
 }
 
 /* Wakes the held senders after a candidate's reply, which may have advanced the quorum. */

@@ -70,7 +70,7 @@ extern void hold_refresh_priority(void);
 extern bool hold_applies_to_sender(bool stopping);
 extern XLogRecPtr hold_back(XLogRecPtr flushed);
 extern void hold_end_logical_stream(XLogRecPtr wanted, XLogRecPtr flushed);
-extern XLogRecPtr hold_decoding_limit(void);
+extern XLogRecPtr hold_decoding_limit(XLogRecPtr upto_lsn);
 extern void hold_wake_senders(void);
 
 /* savings.c */

@@ -272,9 +272,9 @@ plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
 }
 
 static XLogRecPtr
-decoding_limit(void)
+decoding_limit(XLogRecPtr upto_lsn)
 {
-	return RecoveryInProgress() ? limit_of_cascades() : hold_decoding_limit();
+	return RecoveryInProgress() ? limit_of_cascades() : hold_decoding_limit(upto_lsn);
 }
 
 /* Marks a finished message that holds unconfirmed WAL as such. */
