@@ -235,10 +235,14 @@ standby_reported(StandbyProtection protection)
 {
 	static StandbyProtection known = STANDBY_PROTECTION_UNKNOWN;
 	ImageNeed	need = need_of(protection);
+	bool		at_risk;
 
 	if (protection == known)
 		return;
 	known = protection;
+
+	/* Ask first: once the need is known, images may resume at any moment. */
+	at_risk = protection == STANDBY_UNPROTECTED && log_is_in_use() && !images_cover_replay();
 
 	LWLockAcquire(double_write_locks.needs, LW_EXCLUSIVE);
 	if (own_entry == NULL)
@@ -257,7 +261,7 @@ standby_reported(StandbyProtection protection)
 	if (need == NEED_FOR_BACKUP && !RecoveryInProgress())
 		XLogFlush(GetXLogInsertEndRecPtr());
 
-	if (protection == STANDBY_UNPROTECTED && log_is_in_use() && !images_cover_replay())
+	if (at_risk)
 		ereport(WARNING,
 				errmsg("standby \"%s\" follows WAL without full-page images, and does not use double writes", application_name),
 				allow_unprotected_standbys ?
