@@ -24,11 +24,15 @@ sub record
 
 	# This also runs from END, where $? is the test's exit status.
 	local ($?, $@);
+	my @statements = map { "SELECT '$_', sum($_) FROM headway.$view_of{$_}" } sort keys %view_of;
+
+	# A short test may end before any page is written.  By then, a checkpoint
+	# cannot disturb it.
+	unshift @statements, 'CHECKPOINT' if ${^GLOBAL_PHASE} eq 'END';
+
 	my (undef, $rows) = $node->psql(
 		'postgres',
-		join(';',
-			map { "SELECT '$_', sum($_) FROM headway.$view_of{$_}" }
-			  sort keys %view_of),
+		join(';', @statements),
 		on_error_stop => 0,
 		timeout => 5,
 		timed_out => \my $timed_out);
