@@ -30,9 +30,10 @@ sub record
 	# cannot disturb it.
 	unshift @statements, 'CHECKPOINT' if ${^GLOBAL_PHASE} eq 'END';
 
+	# Not on stdin: psql exits at once if the server is dead, and the write would fail.
 	my (undef, $rows) = $node->psql(
-		'postgres',
-		join(';', @statements),
+		'postgres', '',
+		extra_params => [ map { ('--command' => $_) } @statements ],
 		on_error_stop => 0,
 		timeout => 5,
 		timed_out => \my $timed_out);
