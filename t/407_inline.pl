@@ -190,6 +190,23 @@ for my $streaming (qw(off parallel))
 	is_equal('big', 'which is applied');
 }
 
+# The leader is off, and finds the streamed transaction waiting when the lock is released.
+{
+	$subscriber->set('pg_headway.apply_workers' => 0);
+	my $user = $subscriber->background_psql('postgres');
+	$user->query_safe('SELECT headway.reset_stats(); BEGIN; LOCK t4');
+	$publisher->query('INSERT INTO t4 VALUES (-1)');
+	$subscriber->wait_until('SELECT count(*) = 1 FROM pg_locks WHERE NOT granted');
+	$subscriber->set('pg_headway.apply_workers' => 4);
+	my $end = $publisher->query(
+		"BEGIN; INSERT INTO big VALUES (-1, (SELECT string_agg(md5(i::text), '') FROM generate_series(1, 2200) i)); COMMIT;
+		SELECT pg_logical_emit_message(false, '', '', true)");
+	$publisher->wait_until("SELECT sent_lsn >= '$end' FROM pg_stat_replication");
+	$user->quit;
+	$subscriber->catch_up;
+	is($subscriber->applied('serial_streamed'), 1, 'a leader that has had no pause starts work at a streamed transaction');
+}
+
 # The streamed transaction holds a unique value, and its worker waits for the leader.
 {
 	$subscriber->query('ALTER SUBSCRIPTION subscriber SET (disable_on_error = off); CREATE UNIQUE INDEX clash ON t (value) WHERE id > 5000');

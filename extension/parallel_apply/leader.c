@@ -385,6 +385,11 @@ leader_message(StringInfo message)
 	if (type == LOGICAL_REP_MSG_BEGIN && !leader.in_transaction && !was_in_stream_block &&
 		(!in_remote_transaction || leader.commits > 0))
 		return begin_transaction(message);
+
+	/* A backlog may hold no BEGIN, and no pause in which the leader is idle. */
+	if ((type == LOGICAL_REP_MSG_STREAM_START || type == LOGICAL_REP_MSG_BEGIN_PREPARE) &&
+		!leader.in_transaction && !in_remote_transaction)
+		follow_settings();
 	if (leader_state() == LEADER_OFF)
 		return false;
 	if (!was_in_stream_block)
