@@ -18,6 +18,8 @@ give_to_server_user() {
 	fi
 }
 
+RESULTS_DIR=${RESULTS_DIR:-$BUILD_DIR/results}
+
 # A test that was killed leaves its servers behind.
 stop_leftover_servers() {
 	local pid_file pid
@@ -31,8 +33,8 @@ stop_leftover_servers() {
 
 close_sandbox() {
 	stop_leftover_servers "$SANDBOX" "$REAL_DISK_DIR"
-	mkdir -p "$BUILD_DIR/results"
-	rsync -r "$TESTLOGDIR/" "$BUILD_DIR/results/"
+	mkdir -p "$RESULTS_DIR"
+	rsync -r "$TESTLOGDIR/" "$RESULTS_DIR/"
 	rm -rf "$SANDBOX" "$REAL_DISK_DIR"
 }
 

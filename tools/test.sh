@@ -174,8 +174,9 @@ suite_world-on() {
 	! grep -vxFf <(cut -d' ' -f1 t/core_exceptions.txt | grep -v '\.pl$') "$TMPDIR/failures"
 }
 
+# This and "long" repeat tests, so their logs go in directories of their own.
 suite_sanitize() {
-	env -u INITDB_TEMPLATE -u TMPDIR FLAVOUR=sanitize "$ROOT/tools/test.sh" unit regress isolation tap
+	env -u INITDB_TEMPLATE -u TMPDIR FLAVOUR=sanitize "RESULTS_DIR=$RESULTS_DIR/sanitize" "$ROOT/tools/test.sh" unit regress isolation tap
 }
 
 # The tests that have a long form, on the optimised server.  The highest numbers
@@ -183,7 +184,7 @@ suite_sanitize() {
 suite_long() {
 	local files
 	mapfile -t files < <(grep -lE 'Headway::Seeds|FULL_RUN' t/*.pl | sort -r)
-	env -u INITDB_TEMPLATE -u TMPDIR FLAVOUR=release FULL_RUN=1 "$ROOT/tools/test.sh" tap "${files[@]}"
+	env -u INITDB_TEMPLATE -u TMPDIR FLAVOUR=release FULL_RUN=1 "RESULTS_DIR=$RESULTS_DIR/long" "$ROOT/tools/test.sh" tap "${files[@]}"
 }
 
 # A failure ends the suite at once, and the other suites still run.
@@ -262,6 +263,6 @@ fi
 cat "$verdicts"
 passed=$(grep -c ^passed "$verdicts" || true)
 failed=$(grep -c ^FAILED "$verdicts" || true)
-[ "$failed" = 0 ] || echo "Logs and diffs are in $BUILD_DIR/results"
+[ "$failed" = 0 ] || echo "Logs and diffs are in $RESULTS_DIR"
 echo "suites: $passed passed, $failed failed"
 [ "$failed" = 0 ]
