@@ -108,6 +108,9 @@ for my $when ('after a failover', 'after a second failover')
 	$ledger->start($primary);
 	$ledger->wait_for_commits(100);
 
+	# repmgr records a promotion up to a second later, and a rejoin goes by its records.
+	$primary->wait_until("SELECT node_name FROM repmgr.nodes WHERE type = 'primary' AND active", $primary->name);
+
 	# repmgr rewinds only from a server that shows full_page_writes as on.
 	$primary->set('pg_headway.torn_page_protection' => 'full_pages');
 	$primary->wait_until('SHOW full_page_writes', 'on');
