@@ -26,5 +26,5 @@ give_to_server_user "$results"
 
 export PG_TEST_TIMEOUT_DEFAULT=${PG_TEST_TIMEOUT_DEFAULT:-900}
 as_server_user perl bench/bench.pl "$mode" "$results" ||
-	die "the $mode failed; the logs are in $BUILD_DIR/results"
+	die "the $mode failed; the logs are in $RESULTS_DIR"
 [ "$mode" = demo ] || say "Tables, CSV and charts are in $results"
