@@ -109,13 +109,8 @@ apt_in_suite() {
 	private_apt "$scratch" --error-on=any update && private_apt "$scratch" "$@"
 }
 
-# apply_core_hooks TREE: patches PostgreSQL's source, exactly or not at all.
-apply_core_hooks() {
-	local report
-	if ! report=$(patch -d "$1" -p1 --fuzz=0 --forward --batch --no-backup-if-mismatch <"$ROOT/core_hooks.patch" 2>&1); then
-		grep -B1 -v -e '^patching file' -e 'succeeded at' <<<"$report" >&2
-		die "core_hooks.patch does not apply to this PostgreSQL source; use the tested release (see tools/fetch.sh), or rebase the patch"
-	fi
+die_of_patch() {
+	die "core_hooks.patch does not apply to this PostgreSQL source; use the tested release (see tools/fetch.sh), or rebase the patch"
 }
 
 # Keeps the build inside the checkout unless the servers' user cannot reach it

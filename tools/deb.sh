@@ -42,7 +42,7 @@ prepare_source() {
 	local source=$scratch/source
 	dpkg-source --extract "$scratch"/downloads/*.dsc "$source" >/dev/null 2>&1 ||
 		die "could not unpack the source package of $server; run this again"
-	apply_core_hooks "$source"
+	patch -d "$source" -p1 --fuzz=0 --forward --batch --quiet --no-backup-if-mismatch <"$ROOT/core_hooks.patch" || die_of_patch
 	"$ROOT/tools/mirrors.pl" check "$source"
 	server_version=$(dpkg-parsechangelog -l"$source/debian/changelog" -SVersion)+build.headway$version
 

@@ -6,7 +6,7 @@
 . "$(dirname "$0")/common.sh"
 
 declare -A groups=(
-	[build]="gcc make libc6-dev bison flex pkg-config perl patch bzip2 rsync
+	[build]="gcc make libc6-dev bison flex pkg-config perl git bzip2 rsync
 		ca-certificates curl libreadline-dev zlib1g-dev liblz4-dev libzstd-dev
 		libssl-dev libicu-dev liburing-dev libipc-run-perl"
 	[test]="libcmocka-dev lz4 zstd clang libclang-rt-dev spin libdbd-pg-perl
@@ -15,7 +15,7 @@ declare -A groups=(
 	[dist]="zip"
 	[deb]="dpkg-dev patch rsync"
 	[debootstrap]="debootstrap rsync"
-	[full]="git zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1 libxml2-dev"
+	[full]="zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1 libxml2-dev"
 	[failover]="libncurses-dev libcurl4-openssl-dev libjson-c-dev libselinux1-dev libxslt1-dev
 		libpam0g-dev libkrb5-dev"
 	[bench]="sysbench valgrind"

@@ -65,7 +65,7 @@ build_and_stage() {
 		fi
 }
 
-if [ ! -f "$objects/built" ] || [ -n "$(find "$tree" -type f -newer "$objects/built" -print -quit)" ]; then
+if [ ! -f "$objects/built" ] || [ -n "$(find "$tree" -name .git -prune -o -type f -newer "$objects/built" -print -quit)" ]; then
 	rm -f "$objects/built"
 	touch "$objects/building"
 	logged "$log" "Building PostgreSQL ($flavour; a few minutes the first time)" build_and_stage

@@ -1,52 +1,46 @@
 #!/usr/bin/env bash
-# Keeps the patched work tree and core_hooks.patch in step.
+# Keeps the branch in the patched work tree and core_hooks.patch in step.
 #
-#   source.sh apply            bring the work tree up to date with the patch
-#   source.sh save [COMMIT]    fold the work tree's edits into the patch's commits,
-#                              or all into the one of that number
+#   source.sh apply            bring the branch up to date with the patch
+#   source.sh save [NUMBER]    write the patch from the branch, after putting
+#                              all uncommitted edits into the commit of that number
 
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
+# shellcheck source=tools/series.sh
+. "$ROOT/tools/series.sh"
 
-patch_file=$ROOT/core_hooks.patch
-
-# Stamps are removed before a tree changes and written after, so an
+# The stamp is removed before the tree changes and written after, so an
 # interrupted run is never trusted.
 unpacked_stamp=$BUILD_DIR/pristine.sha256
-applied_stamp=$BUILD_DIR/postgres.applied
 
 scratch=$(mktemp -d "$BUILD_DIR/source.XXXXXX")
 trap 'rm -rf "$scratch"' EXIT
 
-# Of the hunks alone, so that editing a commit's message disturbs nothing.
-patch_sum() {
-	sed -n '/^---$/!{/^[-+ ]/p}' "$patch_file" | sha256sum
+has_branch() {
+	[ -d "$PATCHED_TREE/.git" ]
 }
 
-# The work tree's changes, with no dates or local paths in them.
-work_tree_diff() {
-	mkdir -p "$scratch/diff"
-	ln -sfn "$PRISTINE_TREE" "$scratch/diff/a"
-	ln -sfn "$PATCHED_TREE" "$scratch/diff/b"
-	{ env -C "$scratch/diff" LC_ALL=C diff -ruNp -x '*.orig' -x '*.rej' -x '*~' a/ b/ || [ $? = 1 ]; } |
-		sed -E '/^diff -ruNp /d; s/^((---|\+\+\+) [ab]\/[^\t]*)\t.*/\1/'
+has_uncommitted_edits() {
+	[ -n "$(series_git status --porcelain)" ]
 }
 
-# The stamp holds two sums: the patch as applied, and the tree that it gave.
-write_applied_stamp() {
-	{ patch_sum && work_tree_diff | sha256sum; } >"$scratch/stamp"
-	mv "$scratch/stamp" "$applied_stamp"
+has_unsaved_work() {
+	has_uncommitted_edits || [ "$(series_git rev-parse HEAD)" != "$(series_git rev-parse saved)" ]
+}
+
+# The tag's message is the sum of the patch, so that the two change at once.
+mark_saved() {
+	git -C "$1" tag --force --message "$(sha256sum <"$PATCH_FILE")" saved "$2" >/dev/null
 }
 
 patch_is_applied() {
-	[ -f "$applied_stamp" ] && [ "$(patch_sum)" = "$(sed -n 1p "$applied_stamp")" ]
+	[ "$(series_git tag --list --format='%(contents:subject)' saved)" = "$(sha256sum <"$PATCH_FILE")" ]
 }
 
-refuse_to_lose_edits() {
-	if [ -f "$applied_stamp" ] && [ -d "$PATCHED_TREE" ] &&
-		[ "$(work_tree_diff | sha256sum)" != "$(sed -n 2p "$applied_stamp")" ]; then
-		die "$1, and $PATCHED_TREE has edits of its own; move that directory away, run this again, and redo the edits"
-	fi
+refuse_unfinished_rebase() {
+	[ "$(series_git branch --show-current)" = series ] ||
+		die "$PATCHED_TREE is not on the branch \"series\"; finish or abort the rebase there, or check that branch out"
 }
 
 unpack() {
@@ -62,34 +56,98 @@ unpack() {
 		die "could not unpack $tarball; download it again"
 	grep -qs "^PACKAGE_VERSION='18\." "$scratch/unpacked/configure" ||
 		die "$tarball is not the source of PostgreSQL 18; name one that is with PG_TARBALL="
-	refuse_to_lose_edits "PostgreSQL's source has changed"
-	rm -rf "$unpacked_stamp" "$applied_stamp" "$PRISTINE_TREE" "$PATCHED_TREE" "$BUILD_DIR"/obj-*
+	if has_branch && has_unsaved_work; then
+		die "PostgreSQL's source has changed, and $PATCHED_TREE has edits of its own; save them with make patch, or move that directory away"
+	fi
+	rm -rf "$unpacked_stamp" "$PRISTINE_TREE" "$PATCHED_TREE" "$BUILD_DIR"/obj-*
 	mv "$scratch/unpacked" "$PRISTINE_TREE"
 	echo "$sum" >"$unpacked_stamp"
 }
 
+# commit_patch TREE: adds the commits of core_hooks.patch, exactly or not at all.
+commit_patch() {
+	git -C "$1" am --quiet --committer-date-is-author-date --whitespace=nowarn "$PATCH_FILE" >/dev/null ||
+		die_of_patch
+}
+
+create_branch() {
+	local tree=$scratch/tree
+	[ ! -e "$PATCHED_TREE" ] || die "$PATCHED_TREE is not a git repository; remove it, after copying any edits of your own"
+	cp -a "$PRISTINE_TREE" "$tree"
+	git -C "$tree" init --quiet --initial-branch=series
+	git -C "$tree" config user.name "The pg_headway project"
+	git -C "$tree" config user.email pg_headway@localhost
+	# A collection would go on in the background, in a directory that has moved.
+	git -C "$tree" config gc.auto 0
+	printf '%s\n' '*.orig' '*.rej' '*~' >>"$tree/.git/info/exclude"
+	git -C "$tree" -c core.compression=1 add --all --force
+	git -C "$tree" commit --quiet --message PostgreSQL
+	git -C "$tree" tag pristine
+	commit_patch "$tree"
+	mark_saved "$tree" HEAD
+	mv "$tree" "$PATCHED_TREE"
+}
+
+# The new series is made in a second work tree, so that files which it does not
+# change keep their times, and are not rebuilt.  Unsaved work moves on top of it.
+update_branch() {
+	local old new status=0
+	refuse_unfinished_rebase
+	if has_uncommitted_edits; then
+		die "core_hooks.patch has changed, and $PATCHED_TREE has edits of its own; commit or stash them there, and run this again"
+	fi
+	series_git merge-base --is-ancestor saved HEAD ||
+		die "core_hooks.patch has changed, and so have the commits in $PATCHED_TREE; move that directory away, run this again, and redo the edits"
+	series_git worktree prune
+	series_git worktree add --quiet --detach "$scratch/tree" pristine
+	commit_patch "$scratch/tree"
+	old=$(series_git rev-parse 'saved^{commit}')
+	new=$(git -C "$scratch/tree" rev-parse HEAD)
+	series_git worktree remove "$scratch/tree"
+
+	series_git rebase --quiet --onto "$new" "$old" || status=$?
+	mark_saved "$PATCHED_TREE" "$new"
+	[ "$status" = 0 ] || die "your commits in $PATCHED_TREE conflict with the new core_hooks.patch; finish the rebase there"
+}
+
 apply() {
 	unpack
-	if [ -d "$PATCHED_TREE" ] && patch_is_applied; then
+	if has_branch && patch_is_applied; then
 		return
 	fi
-	refuse_to_lose_edits "core_hooks.patch has changed"
 	say "Applying core_hooks.patch"
-	cp -al "$PRISTINE_TREE" "$scratch/patched"
-	apply_core_hooks "$scratch/patched"
-	rm -f "$applied_stamp"
-	# Unchanged files keep their times, so only what changed is rebuilt.
-	rsync -rlp --checksum --delete "$scratch/patched/" "$PATCHED_TREE/"
-	write_applied_stamp
+	if has_branch; then
+		update_branch
+	else
+		create_branch
+	fi
+}
+
+commit_edits_into() {
+	local number=$1 commits
+	mapfile -t commits < <(series_commits)
+	[[ $number =~ ^[0-9]+$ && $((10#$number)) -ge 1 && $((10#$number)) -le ${#commits[@]} ]] ||
+		die "say which commit the edits in $PATCHED_TREE belong to, with INTO= and a number from 1 to ${#commits[@]}, or commit them there"
+	series_git add --all
+	series_git commit --quiet --fixup "${commits[10#$number - 1]}"
 }
 
 save() {
-	[ -f "$applied_stamp" ] || die "there is no patched work tree yet; run make server first"
+	has_branch || die "there is no patched work tree yet; run make server first"
+	refuse_unfinished_rebase
 	patch_is_applied ||
-		die "core_hooks.patch has changed since it was applied, and this would undo that; move $PATCHED_TREE away, run tools/source.sh apply, and redo the edits"
-	"$ROOT/tools/fold.pl" "$patch_file" "$PRISTINE_TREE" "$PATCHED_TREE" "${1:-}" >"$scratch/new.patch"
-	cmp -s "$scratch/new.patch" "$patch_file" || cp "$scratch/new.patch" "$patch_file"
-	write_applied_stamp
+		die "core_hooks.patch has changed since it was applied, and this would undo that; run tools/source.sh apply first"
+	if has_uncommitted_edits; then
+		commit_edits_into "${1:-}"
+	fi
+	GIT_SEQUENCE_EDITOR=true series_git rebase --quiet --interactive --autosquash pristine ||
+		die "the edits conflict with another commit; finish the rebase in $PATCHED_TREE, and run this again"
+
+	# Without the names of blobs, a commit's text changes only when it does itself.
+	series_git format-patch --stdout --zero-commit --no-signature --no-stat --numbered pristine |
+		sed '/^index [0-9a-f]*\.\.[0-9a-f]/d' >"$scratch/new.patch"
+	cmp -s "$scratch/new.patch" "$PATCH_FILE" || cp "$scratch/new.patch" "$PATCH_FILE"
+	mark_saved "$PATCHED_TREE" HEAD
 	"$ROOT/tools/mirrors.pl" refresh "$PATCHED_TREE"
 	say "core_hooks.patch and extension/mirrors.txt are up to date"
 }

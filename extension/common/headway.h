@@ -23,7 +23,7 @@
 #define HOOK_API __attribute__((weak))
 #include "utils/hook_api.h"
 
-#define HEADWAY_REQUIRED_HOOK_API 2
+#define HEADWAY_REQUIRED_HOOK_API 3
 
 #if HEADWAY_HOOK_API_VERSION != HEADWAY_REQUIRED_HOOK_API
 #error "this server was built with another version of core_hooks.patch; rebuild it with make server"
