@@ -58,8 +58,9 @@ DATA = extension/pg_headway.control
 DOCS = extension/pg_headway_advise.sql
 SCRIPTS = extension/pg_headway_check
 INSTALL_SQL = extension/pg_headway--$(HEADWAY_VERSION).sql
-UPDATE_SQL = extension/pg_headway--0.1.0--$(HEADWAY_VERSION).sql
-DATA_built = $(INSTALL_SQL) $(UPDATE_SQL)
+UPDATE_0_1_0 = extension/pg_headway--0.1.0--0.2.0.sql
+UPDATE_0_2_0 = extension/pg_headway--0.2.0--$(HEADWAY_VERSION).sql
+DATA_built = $(INSTALL_SQL) $(UPDATE_0_1_0) $(UPDATE_0_2_0)
 PG_CPPFLAGS = -I$(srcroot)/extension/common -DHEADWAY_VERSION='"$(HEADWAY_VERSION)"'
 SHLIB_LINK = $(filter -llz4,$(LIBS))
 REGRESS = $(basename $(notdir $(sort $(wildcard $(srcroot)/sql/*.sql))))
@@ -102,16 +103,16 @@ endif
 check-mirrors:
 	@$(srcroot)/tools/mirrors.pl check '$(PG_SOURCE)' $(VERSION)
 
-# Each script is the module's file of that name, then each feature's.
-sql_parts = $(srcroot)/extension/pg_headway_advise.sql $(srcroot)/extension/$(1) \
-	$(sort $(wildcard $(srcroot)/extension/*/$(1)))
-join_sql = sed -e '/^-- The advice goes here/{r $<' -e 'd}' $(filter-out $<,$^) >$@
+# Each script is the preamble, the module's file of that name, then each feature's.
+# The advice becomes the body of a function, which sets search_path itself.
+sql_parts = $(srcroot)/extension/pg_headway_advise.sql $(srcroot)/extension/preamble.sql \
+	$(wildcard $(srcroot)/extension/$(1)) $(sort $(wildcard $(srcroot)/extension/*/$(1)))
 
-$(INSTALL_SQL): $(call sql_parts,objects.sql) | .deps/server
-	$(join_sql)
-
-$(UPDATE_SQL): $(call sql_parts,update_0.1.0.sql) | .deps/server
-	$(join_sql)
+$(INSTALL_SQL): $(call sql_parts,objects.sql)
+$(UPDATE_0_1_0): $(call sql_parts,update_0.1.0.sql)
+$(UPDATE_0_2_0): $(call sql_parts,update_0.2.0.sql)
+$(DATA_built): | .deps/server
+	sed -e '/^-- The advice goes here/{r $<' -e 'd}' $(filter-out $<,$^) | sed '/^SET search_path/d' >$@
 
 # The suites read pgTAP from a file, so the server needs none installed.
 pgtap:

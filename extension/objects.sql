@@ -1,5 +1,3 @@
-\echo Use "CREATE EXTENSION pg_headway" to load this file. \quit
-
 CREATE FUNCTION headway.status_rows(
     OUT feature text, OUT setting text, OUT active boolean, OUT detail text)
 RETURNS SETOF record

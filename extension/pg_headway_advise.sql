@@ -1,9 +1,12 @@
 -- Which of pg_headway's settings would help this server, or hurts it.
 --
 -- Run it on stock PostgreSQL 14 or later, as a member of pg_monitor, after a
--- typical stretch of work:  psql -x -f pg_headway_advise.sql
+-- typical stretch of work:  psql -qx -f pg_headway_advise.sql
 -- Each row has one statement, and they are in the order in which to run them.
 -- It only reads statistics.  headway.advise() is built from this query.
+
+-- No other role's function or operator may stand in for one of PostgreSQL's.
+SET search_path = pg_catalog, pg_temp;
 
 WITH settings AS (
     SELECT coalesce(current_setting('pg_headway.early_send', true), 'off') <> 'off' AS early_send,

@@ -68,7 +68,7 @@ queries:
   - query_name: headway_recovery
     query: SELECT (pg_is_in_recovery() AND NOT full_page_writes AND NOT EXISTS (SELECT FROM pg_settings WHERE name = 'pg_headway.torn_page_protection' AND setting <> 'off'))::int AS unprotected FROM pg_control_checkpoint()
   - query_name: headway_early_send
-    query: SELECT commits, standby_wait_ms / 1000 AS standby_wait_seconds, wait_saved_ms / 1000 AS wait_saved_seconds FROM headway.early_send
+    query: SELECT commits, standby_wait_ms / 1000::float8 AS standby_wait_seconds, wait_saved_ms / 1000::float8 AS wait_saved_seconds FROM headway.early_send
   - query_name: headway_wal_sender
     query: SELECT application_name, pid, early_bytes, buffer_read_bytes, file_read_bytes, (CASE WHEN waiting_for_quorum THEN pg_current_wal_flush_lsn() - sent_lsn ELSE 0 END)::float8 AS held_bytes, (standby_protects_pages IS FALSE AND current_setting('full_page_writes') = 'off')::int AS standby_unprotected FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
   - query_name: headway_wal_receiver

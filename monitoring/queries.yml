@@ -14,7 +14,7 @@ headway_recovery:
     - unprotected: {usage: GAUGE, description: Whether this standby replays WAL without images and has no double writes}
 
 headway_early_send:
-  query: SELECT commits, standby_wait_ms / 1000 AS standby_wait_seconds, wait_saved_ms / 1000 AS wait_saved_seconds FROM headway.early_send
+  query: SELECT commits, standby_wait_ms / 1000::float8 AS standby_wait_seconds, wait_saved_ms / 1000::float8 AS wait_saved_seconds FROM headway.early_send
   metrics:
     - commits: {usage: COUNTER, description: Commits that waited for a standby}
     - standby_wait_seconds: {usage: COUNTER, description: How long they waited}

@@ -2,7 +2,7 @@
 # archive and a subscriber.  The modules in t/lib/Headway/FaultRun play and judge them.
 #
 # CLUSTER_BUILD=stock plays the same rounds on stock, which tells a fault of the
-# run from one of ours.  CLUSTER_BUILD=released plays them on 0.1.0.
+# run from one of ours.  CLUSTER_BUILD=0.2.0 plays them on that release.
 use strict;
 use warnings FATAL => 'all';
 

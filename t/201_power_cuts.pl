@@ -3,7 +3,7 @@
 # promoted, and during recovery, with backups, rewinds and changes of mode
 # between them.  A stock standby that never loses power is the oracle.
 #
-# CLUSTER_BUILD=released plays the rounds on 0.1.0, with double writes set on its
+# CLUSTER_BUILD=0.1.0 plays the rounds on that release, with double writes set on its
 # standbys and no backups from them, which it refuses.  It goes on after a fault.
 use strict;
 use warnings FATAL => 'all';
@@ -12,6 +12,7 @@ use Headway::Churn;
 use Headway::DoubleWriter;
 use Headway::Ledger;
 use Headway::Rewind;
+use Headway::Releases;
 use Headway::Seeds;
 use Test::More;
 
@@ -29,8 +30,8 @@ my %small = (
 	max_standby_streaming_delay => -1,
 	jit => 'off');
 my %happened;
-my $released = ($ENV{CLUSTER_BUILD} // '') eq 'released';
-my %build = $released ? (install_path => $ENV{RELEASED_PREFIX}, preload => 1) : ();
+my $released = ($ENV{CLUSTER_BUILD} // '') =~ /^\d/;
+my %build = $released ? (install_path => release_prefix($ENV{CLUSTER_BUILD}), preload => 1) : ();
 
 # Leaves a standby at its default mode, unless the run is to show what double writes prevent.
 sub as_standby

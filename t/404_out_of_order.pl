@@ -2,7 +2,7 @@
 use strict;
 use warnings FATAL => 'all';
 
-use File::Copy;
+use Headway::Releases;
 use Headway::Subscriber;
 use Headway::Wait;
 use Test::More;
@@ -127,12 +127,8 @@ for my $difference ('commit_time', 'publisher')
 	$subscriber->start;
 	my $record = $subscriber->query('SELECT format($$%s::oid, %L::pg_lsn, %L::pg_lsn$$, subid, first_commit_lsn - 1, end_lsn) FROM headway.applied_ahead
 		ORDER BY end_lsn DESC LIMIT 1');
-	my $released = PostgreSQL::Test::Utils::tempdir;
-	mkdir "$released/extension";
-	copy($_, "$released/extension") or die "$_: $!" for 'extension/pg_headway.control', 't/released/pg_headway--0.1.0.sql';
 	$subscriber->query(
-		"ALTER MATERIALIZED VIEW headway.applied_ahead RENAME TO unguarded; DROP EXTENSION pg_headway;
-		SET extension_control_path = '$released'; CREATE EXTENSION pg_headway VERSION '0.1.0'");
+		'ALTER MATERIALIZED VIEW headway.applied_ahead RENAME TO unguarded; DROP EXTENSION pg_headway;' . install_release_sql('0.1.0'));
 	as_table("INSERT INTO headway.applied_ahead VALUES ($record)");
 	$subscriber->query('ALTER EXTENSION pg_headway UPDATE');
 	$subscriber->configure(max_logical_replication_workers => 4);

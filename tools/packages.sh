@@ -15,7 +15,7 @@ declare -A groups=(
 	[dist]="zip"
 	[deb]="dpkg-dev patch rsync"
 	[debootstrap]="debootstrap rsync"
-	[full]="zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1 libxml2-dev"
+	[full]="patch zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1 libxml2-dev"
 	[failover]="libncurses-dev libcurl4-openssl-dev libjson-c-dev libselinux1-dev libxslt1-dev
 		libpam0g-dev libkrb5-dev"
 	[bench]="sysbench valgrind"

@@ -58,7 +58,7 @@ open_sandbox() {
 	export HOME=$SANDBOX LC_ALL=C LANG=C PATH=$prefix/bin:$PATH
 	export PERL5LIB=$SANDBOX/project/t/lib:$SANDBOX/project/bench/lib:$PATCHED_TREE/src/test/perl
 	export PG_REGRESS=$prefix/lib/pgxs/src/test/regress/pg_regress
-	export SERVER_OBJECTS=$BUILD_DIR/obj-$1 STOCK_PREFIX=$BUILD_DIR/stock RELEASED_PREFIX=$BUILD_DIR/released
+	export SERVER_OBJECTS=$BUILD_DIR/obj-$1 STOCK_PREFIX=$BUILD_DIR/stock RELEASES_DIR=$BUILD_DIR/releases
 	export RIG_DIR=$BUILD_DIR/obj-extension-$1/rig
 
 	export INITDB_TEMPLATE=$SANDBOX/template

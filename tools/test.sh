@@ -243,8 +243,10 @@ fi
 if [[ " $* " =~ \ (tap|outside)\  && ! -L $BUILD_DIR/stock ]]; then
 	"$ROOT/tools/server.sh" stock
 fi
-if [[ " $* " == *" outside "* || ${CLUSTER_BUILD:-} == released ]]; then
+if [[ " $* " == *" outside "* ]]; then
 	"$ROOT/tools/released.sh"
+elif [[ ${CLUSTER_BUILD:-} == [0-9]* ]]; then
+	"$ROOT/tools/released.sh" "$CLUSTER_BUILD"
 fi
 if [[ " ${suites[*]} " == *" tap "* && "${arguments[*]:-stock_differential}" == *stock_differential* ]]; then
 	"$ROOT/tools/wal2json.sh" "$flavour"

@@ -1,4 +1,4 @@
-# Servers that crashed on release 0.1.0 start on this one with nothing lost, and
+# Servers that crashed on an earlier release start on this one with nothing lost, and
 # the two releases replicate with each other.
 use strict;
 use warnings FATAL => 'all';
@@ -6,13 +6,13 @@ use warnings FATAL => 'all';
 use Headway::Ledger;
 use Headway::Link;
 use Headway::Node;
+use Headway::Releases;
 use Headway::Rewind;
 use Headway::Wait;
 use Test::More;
 
 my @tables = qw(ledger_accounts ledger_entries);
-my %old_release = (install_path => $ENV{RELEASED_PREFIX}, preload => 1, disk => { power_cuts => 1 });
-my ($primary, $standby, $link, $ledger);
+my ($release, $primary, $standby, $link, $ledger);
 
 sub upgrade
 {
@@ -21,10 +21,12 @@ sub upgrade
 	return;
 }
 
-# Starts a primary and its synchronous standby on 0.1.0, with early send at work.
+# Starts a primary and its synchronous standby on the release, with early send at work.
 sub start_old_pair
 {
 	my ($name) = @_;
+	my %old_release = (install_path => release_prefix($release), preload => 1, disk => { power_cuts => 1 });
+	$name .= '_' . $release =~ tr/.//dr;
 	$_->kill_all for grep { defined } $primary, $standby;
 	$primary = Headway::Node->new("${name}_primary", %old_release);
 	$primary->init(allows_streaming => 1, extra => ['--wal-segsize=1']);
@@ -36,7 +38,7 @@ sub start_old_pair
 		autovacuum => 'off');
 	$primary->start;
 	$primary->create_extension;
-	is($primary->query("SELECT extversion FROM pg_extension WHERE extname = 'pg_headway'"), '0.1.0', 'the pair runs 0.1.0');
+	is($primary->query("SELECT extversion FROM pg_extension WHERE extname = 'pg_headway'"), $release, "the pair runs $release");
 	create_rewind_role($primary);
 	$ledger = Headway::Ledger->new($primary, accounts => 200);
 
@@ -113,7 +115,9 @@ sub count_lost_commit
 	return $node->query('SELECT count(*) FROM ledger_entries WHERE run = 0');
 }
 
-subtest 'both crashed, and the primary lost WAL that the standby has' => sub {
+# Both crashed, and the primary lost WAL that the standby has.
+sub lost_wal
+{
 	start_old_pair('lost');
 	my $dead_end = crash_with_lost_wal();
 	upgrade($primary, $standby);
@@ -121,7 +125,7 @@ subtest 'both crashed, and the primary lost WAL that the standby has' => sub {
 	$standby->wait_until("SELECT pg_last_wal_receive_lsn() >= '$dead_end'");
 	$link->cut;
 	$primary->start;
-	is($primary->query("SELECT pg_current_wal_insert_lsn() >= '$dead_end'"), 't', 'new commits lie beyond all that 0.1.0 sent');
+	is($primary->query("SELECT pg_current_wal_insert_lsn() >= '$dead_end'"), 't', 'new commits lie beyond all that was sent');
 	$link->mend;
 	check_follows($standby, $primary, 'the standby follows, and nothing is lost');
 	is(count_lost_commit($standby), 0, 'it never replayed the lost commit');
@@ -129,9 +133,12 @@ subtest 'both crashed, and the primary lost WAL that the standby has' => sub {
 	$primary->query('ALTER EXTENSION pg_headway UPDATE');
 	$primary->wait_until('SELECT sends_early FROM headway.wal_senders');
 	check_follows($standby, $primary, 'and goes on with early send');
-};
+	return;
+}
 
-subtest 'a standby crashed with an acknowledged, unconfirmed commit' => sub {
+# A standby crashed with an acknowledged, unconfirmed commit.
+sub unconfirmed_commit
+{
 	start_old_pair('unconfirmed');
 	crash_with_unconfirmed_commit();
 	$standby->power_cut(loss => 100);
@@ -146,9 +153,12 @@ subtest 'a standby crashed with an acknowledged, unconfirmed commit' => sub {
 	$primary->start;
 	$standby->set(synchronous_standby_names => $primary->name);
 	check_follows($primary, $standby, 'and follows');
-};
+	return;
+}
 
-subtest 'a standby crashed in mid-promotion' => sub {
+# A standby crashed in mid-promotion.
+sub crash_in_promotion
+{
 	start_old_pair('promoting');
 	crash_with_unconfirmed_commit();
 
@@ -161,9 +171,12 @@ subtest 'a standby crashed in mid-promotion' => sub {
 	$standby->start;
 	$standby->promote;
 	is($ledger->problems($standby), '', 'promoted again, it has every commit');
-};
+	return;
+}
 
-subtest 'a failover on 0.1.0, and the rewind after the upgrade' => sub {
+# A failover on the release, and the rewind after the upgrade.
+sub rewind_after_upgrade
+{
 	start_old_pair('rewound');
 	crash_with_lost_wal();
 	$standby->start;
@@ -179,30 +192,42 @@ subtest 'a failover on 0.1.0, and the rewind after the upgrade' => sub {
 	note $output;
 	$primary->configure(synchronous_standby_names => '');
 	$primary->start;
-	$rewound
+	$rewound || $release ne '0.1.0'
 	  ? check_follows($primary, $standby, 'pg_rewind works')
 	  : is($ledger->problems($primary) . count_lost_commit($primary), 0, 'pg_rewind refuses, and its target is whole');
-};
+	return;
+}
 
-for my $upgraded (qw(standby primary))
+# Only the primary or only the standby is upgraded.
+sub mixed_pair
 {
-	subtest "only the $upgraded is upgraded" => sub {
-		start_old_pair("new_$upgraded");
-		crash_with_lost_wal();
-		upgrade($upgraded eq 'primary' ? $primary : $standby);
-		$_->start for $standby, $primary;
-		check_follows($standby, $primary, 'the standby follows');
-		is(count_lost_commit($standby), 0, 'without the commit that the primary lost');
-		is($primary->counter('wal_senders', 'early_bytes'), 0, "by stock's protocol");
+	my ($upgraded) = @_;
+	start_old_pair("new_$upgraded");
+	crash_with_lost_wal();
+	upgrade($upgraded eq 'primary' ? $primary : $standby);
+	$_->start for $standby, $primary;
+	check_follows($standby, $primary, 'the standby follows');
+	is(count_lost_commit($standby), 0, 'without the commit that the primary lost');
+	is($primary->counter('wal_senders', 'early_bytes'), 0, "by stock's protocol");
 
-		$ledger->start($primary);
-		$ledger->wait_for_commits(100);
-		$_->power_cut for $primary, $standby;
-		$ledger->stop;
-		$standby->start;
-		$standby->promote;
-		is($ledger->problems($standby), '', 'and has every commit at a failover');
-	};
+	$ledger->start($primary);
+	$ledger->wait_for_commits(100);
+	$_->power_cut for $primary, $standby;
+	$ledger->stop;
+	$standby->start;
+	$standby->promote;
+	is($ledger->problems($standby), '', 'and has every commit at a failover');
+	return;
+}
+
+for my $version (releases())
+{
+	$release = $version;
+	subtest "$release: WAL that the primary lost" => \&lost_wal;
+	subtest "$release: an unconfirmed commit" => \&unconfirmed_commit;
+	subtest "$release: a crash in a promotion" => \&crash_in_promotion;
+	subtest "$release: a rewind after the upgrade" => \&rewind_after_upgrade;
+	subtest "$release: only the $_ is upgraded" => \&mixed_pair, $_ for qw(standby primary);
 }
 
 done_testing();

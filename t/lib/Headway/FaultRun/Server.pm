@@ -10,17 +10,18 @@ use parent 'Headway::Node';
 use Carp;
 use DBI;
 use Headway::Files;
+use Headway::Releases;
 use Headway::Wait;
 use POSIX ();
 use PostgreSQL::Test::Utils;
 
 # The installation of each build that the run can test; ours is on the PATH.
-my %prefixes = (ours => undef, stock => $ENV{STOCK_PREFIX}, released => $ENV{RELEASED_PREFIX});
+my %prefixes = (ours => undef, stock => $ENV{STOCK_PREFIX}, map { $_ => release_prefix($_) } releases());
 
 sub new
 {
 	my ($class, $name, $build, %settings) = @_;
-	croak qq{there is no build "$build"; choose ours, stock or released} unless exists $prefixes{$build};
+	croak qq{there is no build "$build"; choose ours, stock or the version of a release} unless exists $prefixes{$build};
 	my $self = $class->SUPER::new(
 		$name,
 		disk => { power_cuts => 1 },

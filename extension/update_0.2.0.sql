@@ -1,5 +1,3 @@
-\echo Use "ALTER EXTENSION pg_headway UPDATE" to load this file. \quit
-
 CREATE OR REPLACE FUNCTION headway.advise(
     OUT setting text, OUT effect text, OUT evidence text, OUT statement text)
 RETURNS SETOF record LANGUAGE sql VOLATILE SET search_path = pg_catalog, pg_temp

@@ -1,0 +1,52 @@
+# What each earlier release left in a crash is repaired from: its log and marker on
+# a primary and a standby, and the note that a standby of 0.1.0 made of a file copy.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::DoubleWriter;
+use Headway::Releases;
+use Test::More;
+
+for my $release (releases())
+{
+	my %build = (install_path => release_prefix($release), preload => 1, disk => { power_cuts => 1 });
+	my $suffix = $release =~ tr/.//dr;
+	my $primary = Headway::DoubleWriter->new("primary_$suffix", %build);
+	$primary->init(allows_streaming => 1);
+	$primary->configure(
+		'pg_headway.torn_page_protection' => 'double_writes',
+		'pg_headway.double_write_log_size' => '8MB',
+		allow_in_place_tablespaces => 'on',
+		wal_keep_size => '1GB');
+	$primary->start;
+	$primary->query(
+		"CREATE EXTENSION pg_headway; CREATE EXTENSION pg_buffercache; CREATE TABLESPACE far LOCATION '';
+		CREATE TABLE t AS SELECT generate_series(1, 1000) AS i; CREATE INDEX dropped ON t USING brin (i) WITH (pages_per_range = 1);
+		CREATE DATABASE origin");
+	$primary->safe_psql('origin', 'CREATE TABLE notes TABLESPACE far AS SELECT 1 AS note');
+	my $standby = $primary->new_standby("standby_$suffix", %build);
+	$standby->start;
+
+	$primary->query('CREATE DATABASE copy TEMPLATE origin STRATEGY file_copy');
+	$primary->safe_psql('copy', 'INSERT INTO notes VALUES (100)');
+	$primary->safe_psql('origin', 'INSERT INTO notes VALUES (2)');
+	$primary->query("UPDATE t SET i = -i; SELECT brin_summarize_new_values('dropped'); DROP INDEX dropped");
+	$primary->wait_for_catchup($standby);
+	my $expected = $primary->contents('t');
+	my $heap = $primary->query("SELECT pg_relation_filepath('t')");
+	$_->write_out for $primary, $standby;
+	$_->crash_and_tear($_->data_dir . "/$heap") for $standby, $primary;
+	ok(-e $standby->state_file('database_copied'), 'the standby has a note of the copy') if $release eq '0.1.0';
+
+	for my $node ($primary, $standby)
+	{
+		$node->use_stock(0);
+		$node->start;
+		cmp_ok($node->double_writes('pages_restored'), '>', 0, 'the ' . $node->name . ' restores pages');
+		$primary->wait_for_catchup($standby) if $node == $standby;
+		is($node->contents('t'), $expected, 'and has the rows');
+		is($node->safe_psql('copy', 'SELECT array(TABLE notes)'), '{1,100}', 'also those of the copied database');
+	}
+}
+
+done_testing();
