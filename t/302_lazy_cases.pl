@@ -115,4 +115,17 @@ for my $lazy (qw(off on))
 	is(scalar(grep { $_->[2] =~ /^streaming change/ } @$rows), 2, "streaming and spilling alternate, with the setting $lazy");
 }
 
+# Stock streams no abort for these TOAST chunks, which are too many to read back at once.
+$node->query(
+	q{SELECT pg_create_logical_replication_slot('undone', 'pgoutput');
+	BEGIN; INSERT INTO toasted VALUES (repeat('kept', 1000)); SAVEPOINT large; SELECT pg_logical_emit_message(true, 'undone', '');
+	INSERT INTO toasted VALUES (repeat('x', 9000000)); ROLLBACK TO large; COMMIT;
+	BEGIN; SAVEPOINT large; INSERT INTO toasted VALUES (repeat('x', 9000000)); ROLLBACK TO large; COMMIT});
+{
+	my ($rows) = decode($node, { slot => 'undone', plugin => 'pgoutput', stream => 'immediate' });
+	my %aborted = map { unpack('x5 N', $_->[2]) => 1 } grep { $_->[2] =~ /^A/ } @$rows;
+	is(join(' ', map { substr($_->[2], 0, 1) . ($aborted{ unpack 'x N', $_->[2] } ? '-' : '+') } grep { $_->[2] =~ /^[IM]/ } @$rows),
+		'I+ M- I- I-', 'what a savepoint streamed is aborted with it, spilled rows and messages too');
+}
+
 done_testing();
