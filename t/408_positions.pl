@@ -81,6 +81,31 @@ for my $mode (qw(pooled inline))
 $subscriber->set(default_transaction_isolation => 'read committed');
 $subscriber->query('ALTER SUBSCRIPTION subscriber SET (synchronous_commit = off)');
 
+# A worker commits the first transaction, whose rewritten row ends its merge.  The leader redoes the second, which writes nothing.
+{
+	$subscriber->both('CREATE TABLE rewritten (id int PRIMARY KEY, n int, filler text)');
+	$publisher->query('CREATE TABLE event (kind int)');
+	$subscriber->query(
+		"CREATE TABLE event (kind int) PARTITION BY LIST (kind); CREATE TABLE unwanted PARTITION OF event DEFAULT;
+		CREATE FUNCTION drop_it() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+		CREATE TRIGGER drop_it BEFORE INSERT ON unwanted FOR EACH ROW EXECUTE FUNCTION drop_it();
+		ALTER TABLE unwanted ENABLE REPLICA TRIGGER drop_it;
+		ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = off)");
+	$subscriber->backlog('SELECT');
+	$publisher->query('INSERT INTO rewritten VALUES (0); INSERT INTO event VALUES (0)');
+	$subscriber->catch_up;
+	$subscriber->query('SELECT headway.reset_stats(); CHECKPOINT');
+	$subscriber->send_together(
+		"BEGIN; INSERT INTO rewritten VALUES (1, 0, repeat('x', 1200)); UPDATE rewritten SET n = 1 WHERE id = 1;
+		UPDATE rewritten SET n = 2 WHERE id = 1; COMMIT; INSERT INTO event VALUES (1)");
+	my $end = $publisher->lsn('flush');
+	$publisher->wait_until("SELECT confirmed_flush_lsn >= '$end' FROM pg_replication_slots");
+	is($subscriber->query('SELECT parallel_transactions, serial_replayed FROM headway.apply'), '1|1', 'a batch is redone in part');
+	$subscriber->power_cut(loss => 100);
+	$subscriber->start;
+	is($subscriber->query('SELECT n FROM rewritten WHERE id = 1'), 2, "and the worker's part is durable once it is acknowledged");
+}
+
 # After one slow sync, the leader waits for a long silence before it makes another unasked.
 $publisher->set(synchronous_standby_names => 'subscriber', synchronous_commit => 'remote_apply');
 $subscriber->backlog('SELECT');

@@ -52,7 +52,8 @@ sub choose ($run, $variant, $commits)
 	$publisher->wait_until('SELECT NOT active FROM pg_replication_slots');
 	$publisher->set('pg_headway.batch_decoded_output' => $on && $variant !~ /stock publisher/ ? 'on' : 'off');
 	$subscriber->set('pg_headway.apply_workers' => $on ? 4 : 0, 'pg_headway.debug_force_apply_pool' => $variant =~ /forced/ ? 'on' : 'off');
-	$subscriber->query('SELECT headway.reset_stats()');
+	$subscriber->query('SELECT headway.reset_stats(); SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots');
+	$subscriber->query("SELECT pg_create_logical_replication_slot('downstream', 'pgoutput')") if $variant =~ /logical slot/;
 	return;
 }
 
@@ -136,7 +137,7 @@ sub backlog_workload ($name, $title, $target, %options)
 		disk => $options{disk} // { sync_ms => 1 },
 		demo => $options{demo},
 		metrics => [ 'TPS', '% pooled', 'changes read ahead' ],
-		variants => [ 'off', 'on', 'on, stock publisher' ],
+		variants => [ 'off', 'on', 'on, stock publisher', ($options{more} // [])->@* ],
 		targets => [ over_stock('on', $target), over_stock('on, stock publisher', 0.95) ],
 		setup => sub ($run) {
 			new_pair($run, $options{schema}, ($options{settings} // {})->%*);
@@ -150,7 +151,7 @@ sub backlog_workload ($name, $title, $target, %options)
 		check => \&tables_agree);
 }
 
-backlog_workload('small', 'small transactions, default commits', 2, schema => 'small', transactions => 30_000);
+backlog_workload('small', 'small transactions, default commits', 2, schema => 'small', transactions => 30_000, more => ['on, logical slot']);
 backlog_workload('orders', 'order entry, cached', 1.5, schema => 'orders', transactions => 5000);
 backlog_workload(
 	'orders_uncached', 'order entry, 0.5 ms a read', 3,

@@ -4,7 +4,9 @@
  */
 #include "postgres.h"
 
+#include "access/commit_ts.h"
 #include "apply_stats.h"
+#include "decoders.h"
 #include "miscadmin.h"
 #include "replication/origin.h"
 #include "storage/ipc.h"
@@ -25,6 +27,7 @@ typedef struct SerialTable
 typedef struct SubscriptionStats
 {
 	Oid			subscription;
+	Oid			database;
 	pid_t		leader;
 	TimestampTz last_attached;
 	LeaderState state;
@@ -62,6 +65,12 @@ static const char *const obstacle_texts[] = {
 	[OBSTACLE_FEW_SLOTS] = "Not all of its workers could start. Raise \"max_worker_processes\".",
 	[OBSTACLE_ORDER_NEEDS_EXTENSION] = "It keeps the commit order. Run CREATE EXTENSION pg_headway, or ALTER EXTENSION pg_headway UPDATE, in its database.",
 	[OBSTACLE_ORDER_FOR_STANDBYS] = "It keeps the commit order, because its commits wait for synchronous standbys.",
+};
+
+static const char *const decoder_texts[] = {
+	[DECODER_SLOT] = "It merges no transactions, because a logical slot may decode them.",
+	[DECODER_STANDBY] = "It merges no transactions, because a logical slot on a standby may decode them. If none is needed, lower \"wal_level\" to \"replica\".",
+	[DECODER_ARCHIVE] = "It merges no transactions, because a logical slot on a standby that reads the archive may decode them. If none is needed, lower \"wal_level\" to \"replica\".",
 };
 
 static const char *const serial_texts[] = {
@@ -126,6 +135,7 @@ choose_place(Oid subscription)
 	memset(best, 0, sizeof(SubscriptionStats));
 	counters_zero(counters_of(best), APPLY_COUNTERS);
 	best->subscription = subscription;
+	best->database = MyDatabaseId;
 	return best;
 }
 
@@ -187,19 +197,30 @@ apply_report_worker(WorkerState state, const Batch *batch, pid_t awaited)
 	worker->pid = MyProcPid;
 }
 
+/* Adds a sentence about a subscription to the status, unless it is NULL. */
+static void
+add_detail(StringInfo detail, const SubscriptionStats *place, const char *sentence)
+{
+	const char *name = sentence ? get_subscription_name(place->subscription, true) : NULL;
+
+	if (name != NULL)
+		appendStringInfo(detail, "%sSubscription \"%s\": %s", detail->len > 0 ? " " : "", name, sentence);
+}
+
 static bool
 report_status(StringInfo detail)
 {
 	bool		active = false;
 
-	for (int i = 0; i < place_count; i++)
+	for (const SubscriptionStats *place = subscriptions; place < subscriptions + place_count; place++)
 	{
-		const char *obstacle = obstacle_texts[subscriptions[i].obstacle];
-		const char *name = obstacle ? get_subscription_name(subscriptions[i].subscription, true) : NULL;
-
-		active |= subscriptions[i].state != LEADER_OFF;
-		if (name != NULL)
-			appendStringInfo(detail, "%sSubscription \"%s\": %s", detail->len > 0 ? " " : "", name, obstacle);
+		add_detail(detail, place, obstacle_texts[place->obstacle]);
+		if (place->state == LEADER_OFF)
+			continue;
+		active = true;
+		add_detail(detail, place, track_commit_timestamp ?
+				   "It merges no transactions, because \"track_commit_timestamp\" gives each its own time." :
+				   decoder_texts[possible_decoder(place->database)]);
 	}
 	if (!active && detail->len == 0 && apply_workers > 0)
 		appendStringInfoString(detail, "No subscription with this setting is running. Create or enable one; a setting of its owner or database acts when it next starts.");

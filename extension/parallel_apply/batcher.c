@@ -7,9 +7,9 @@
  */
 #include "postgres.h"
 
-#include "access/commit_ts.h"
 #include "batcher.h"
 #include "collector.h"
+#include "merge.h"
 #include "pool.h"
 #include "progress.h"
 #include "utils/memutils.h"
@@ -209,8 +209,7 @@ keep_tracker_small(void)
 static bool
 is_full(void)
 {
-	/* Merged transactions would share one commit timestamp. */
-	return track_commit_timestamp || batcher.batch.transactions >= apply_batch_size ||
+	return (batcher.batch.transactions == 1 && !merging_is_allowed()) || batcher.batch.transactions >= apply_batch_size ||
 		(batcher.batch.transactions + 1) * batcher.transaction_time > batcher.batch_time;
 }
 

@@ -7,7 +7,6 @@
  */
 #include "postgres.h"
 
-#include "access/xlog.h"
 #include "batcher.h"
 #include "collector.h"
 #include "gaps.h"
@@ -51,15 +50,8 @@ collector_take_effort(void)
 static void
 retire_transactions(const Batch *batch)
 {
-	progress_committed(batch->remote_end, batch->local_end, batch->flush_owed);
+	progress_worker_committed(batch->remote_end, batch->local_end, batch->flush_owed);
 	progress_release();
-
-	/*
-	 * Core frees its list of these when it sends feedback, which it no longer
-	 * will.
-	 */
-	if (!proc_exit_inprogress)
-		store_flush_position(batch->remote_end, progress_local_end());
 	if (batch->ahead)
 		gaps_note_ahead();
 	if (batch->worker_time > 0)
@@ -125,11 +117,12 @@ replay(Batch *batch)
 
 	collector_retire();
 	blame_table(batch);
+	if (batch->committed_end != InvalidXLogRecPtr)
+		progress_worker_committed(batch->committed_end, batch->local_end, batch->flush_owed);
 	records.cursor = (int) batch->unapplied;
 	apply_count(SERIAL_REPLAYED, inline_redo(records, batch->conflicts_logged));
 
 	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
-	batch->local_end = XactLastCommitEnd;
 	schedule_set_state(&pool->schedule, batch, BATCH_COMMITTED);
 	pool_wake_for_work();
 	LWLockRelease(&pool->lock);

@@ -7,7 +7,6 @@
  */
 #include "postgres.h"
 
-#include "access/commit_ts.h"
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "apply_stats.h"
@@ -166,8 +165,7 @@ apply_merged(StringInfo records, bool more_follows, Effort *done)
 {
 	Merge		merge = {.records = *records};
 
-	/* Merged transactions would share one commit timestamp. */
-	if (track_commit_timestamp || pause_left > 0 || keep_mergeable(&merge.records) < 2 || !begin_merge())
+	if (pause_left > 0 || !merging_is_allowed() || keep_mergeable(&merge.records) < 2 || !begin_merge())
 		return false;
 	if (!merge_apply(&merge))
 	{

@@ -44,7 +44,7 @@ identity_index(const OpenTable *table)
 }
 
 /* Makes a key that finds the value in a B-tree's column, counted from 0. */
-void
+static void
 init_equality_key(ScanKey key, Relation index, int column, Datum value)
 {
 	Oid			type = index->rd_opcintype[column];

@@ -8,7 +8,6 @@
 #include "access/skey.h"
 #include "open_table.h"
 
-extern void init_equality_key(ScanKey key, Relation index, int column, Datum value);
 extern bool lookup_row(OpenTable *table);
 extern void lookup_end(OpenTable *table);
 

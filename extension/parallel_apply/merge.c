@@ -8,9 +8,12 @@
  */
 #include "postgres.h"
 
+#include "access/commit_ts.h"
 #include "access/xact.h"
 #include "attempt.h"
+#include "decoders.h"
 #include "merge.h"
+#include "miscadmin.h"
 #include "rows.h"
 #include "storage/lock.h"
 #include "storage/proc.h"
@@ -55,6 +58,13 @@ static struct
 
 static HTAB *leaves = NULL;
 static int	conflicts_to_skip = 0;
+
+/* Returns whether transactions may share a local one.  They would share its commit timestamp too. */
+bool
+merging_is_allowed(void)
+{
+	return apply_batch_size > 1 && !track_commit_timestamp && possible_decoder(MyDatabaseId) == DECODER_NONE;
+}
 
 bool
 merge_is_running(void)
@@ -122,6 +132,7 @@ apply_transactions(void *argument)
 {
 	Merge	   *merge = argument;
 	StringInfoData rest = merge->records;
+	bool		takes_several = merging_is_allowed();
 
 	while (transaction_next(&rest, &merge->last))
 	{
@@ -129,11 +140,13 @@ apply_transactions(void *argument)
 		merge->records.cursor = rest.cursor;
 		merge->transactions++;
 		merge->changes += merge->last.changes;
-		if (is_full())
+		if (!takes_several || is_full())
 			break;
 	}
 	limit_lock_waits();
 	rows_close_tables();
+	if (merge->transactions > 1 && possible_decoder(MyDatabaseId) != DECODER_NONE)
+		give_up("a slot has been made that may decode the merge");
 	if (merge->worker != NULL)
 		merge->worker->before_commit(merge);
 }

@@ -39,6 +39,7 @@ struct Merge
 								 * apart */
 };
 
+extern bool merging_is_allowed(void);
 extern bool merge_apply(Merge *merge);
 extern void merge_skip_conflicts(int count);
 extern bool merge_is_running(void);

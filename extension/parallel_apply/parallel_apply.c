@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "apply_stats.h"
+#include "decoders.h"
 #include "gap_table.h"
 #include "leader.h"
 #include "merge.h"
@@ -109,5 +110,6 @@ parallel_apply_init(void)
 	headway_reserve_wait_event("HeadwayApplyPoolStop", &apply_waits.pool_stop);
 	headway_reserve_wait_event("HeadwayApplyBacklog", &apply_waits.backlog);
 	apply_stats_init(register_schedule_tranche);
+	decoders_init();
 	gap_guards_init();
 }

@@ -11,6 +11,7 @@
 
 #include "portability/instr_time.h"
 #include "replication/apply_hooks.h"
+#include "utils/guc.h"
 
 #define MAX_APPLY_WORKERS 64
 
@@ -41,6 +42,13 @@ apply_clock(void)
 
 	INSTR_TIME_SET_CURRENT(now);
 	return INSTR_TIME_GET_MICROSEC(now);
+}
+
+/* Does what SET LOCAL does. */
+static inline void
+set_for_transaction(const char *setting, const char *value)
+{
+	set_config_option(setting, value, PGC_SUSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
 }
 
 #endif							/* PARALLEL_APPLY_H */

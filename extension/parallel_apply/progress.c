@@ -160,21 +160,34 @@ progress_applied(void)
 	return progress.applied;
 }
 
-/* Returns where the commits so far end in our WAL. */
-XLogRecPtr
-progress_local_end(void)
-{
-	return progress.applied_local;
-}
-
-/* Notes that all before remote_end has committed.  Core must have been told too. */
+/*
+ * Notes that all before remote_end has committed, and that our WAL has it by
+ * local_end or by an earlier position.  Both positions rise only here.  A
+ * transaction that wrote nothing has a stale local_end.
+ */
 void
 progress_committed(XLogRecPtr remote_end, XLogRecPtr local_end, bool flush_owed)
 {
+	Assert(remote_end >= progress.applied);
 	progress.applied = remote_end;
 	progress.applied_local = Max(progress.applied_local, local_end);
 	progress.flush_owed |= flush_owed;
 	progress.silent_since = 0;
+}
+
+/*
+ * The same for a worker's commit, which core knows nothing of.  Core
+ * acknowledges the commits on its list in order, each once it is flushed.  So
+ * this must precede any later commit of the leader's, whose entry may be stale.
+ */
+void
+progress_worker_committed(XLogRecPtr remote_end, XLogRecPtr local_end, bool flush_owed)
+{
+	progress_committed(remote_end, local_end, flush_owed);
+
+	/* Core frees its list when it sends feedback, which it no longer will. */
+	if (!proc_exit_inprogress)
+		store_flush_position(remote_end, progress.applied_local);
 }
 
 /* Moves the origin past transactions whose own commits could not move it. */
@@ -187,7 +200,7 @@ progress_advance_origin(XLogRecPtr remote_end)
 	replorigin_session_advance(remote_end, progress.applied_local);
 	XLogBeginInsert();
 	XLogRegisterData(&record, sizeof(record));
-	progress.applied_local = XLogInsert(RM_REPLORIGIN_ID, XLOG_REPLORIGIN_SET);
+	progress_committed(Max(progress.applied, remote_end), XLogInsert(RM_REPLORIGIN_ID, XLOG_REPLORIGIN_SET), false);
 	XLogSetAsyncXactLSN(progress.applied_local);
 }
 
@@ -274,6 +287,6 @@ commit_defer_flush(void)
 {
 	if (synchronous_commit == SYNCHRONOUS_COMMIT_OFF || commit_waits_for_standbys())
 		return false;
-	set_config_option("synchronous_commit", "off", PGC_USERSET, PGC_S_SESSION, GUC_ACTION_LOCAL, true, 0, false);
+	set_for_transaction("synchronous_commit", "off");
 	return true;
 }

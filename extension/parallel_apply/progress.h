@@ -18,6 +18,7 @@ extern void progress_hold(void);
 extern void progress_release(void);
 extern bool progress_holds_messages(void);
 extern void progress_committed(XLogRecPtr remote_end, XLogRecPtr local_end, bool flush_owed);
+extern void progress_worker_committed(XLogRecPtr remote_end, XLogRecPtr local_end, bool flush_owed);
 extern void progress_advance_origin(XLogRecPtr remote_end);
 extern void progress_flush(void);
 extern void progress_flush_if_owed(void);
@@ -25,7 +26,6 @@ extern void progress_flush_when_idle(void);
 extern void progress_report_if_due(bool keep_alive);
 extern XLogRecPtr progress_received(void);
 extern XLogRecPtr progress_applied(void);
-extern XLogRecPtr progress_local_end(void);
 
 /* In any process that commits. */
 extern bool commit_waits_for_standbys(void);

@@ -54,7 +54,8 @@ typedef struct Batch
 	/* Set by the worker that ran it. */
 	int64		worker_time;	/* microseconds, not counting waits for its
 								 * turn */
-	XLogRecPtr	local_end;
+	XLogRecPtr	committed_end;	/* as remote_end, for the part that is done */
+	XLogRecPtr	local_end;		/* where that part ends in our WAL */
 	bool		flush_owed;
 
 	/* And, if it failed, these. */

@@ -190,8 +190,9 @@ fills_in_mutable_default(const Source *source, Relation table)
 	return false;
 }
 
-static bool
-is_users_function(Oid function, void *unused)
+/* Returns whether the function is PostgreSQL's or an extension's, which only a superuser can have made. */
+bool
+function_is_in_c(Oid function)
 {
 	HeapTuple	row = function >= FirstNormalObjectId ? SearchSysCache1(PROCOID, ObjectIdGetDatum(function)) : NULL;
 	Oid			language = INTERNALlanguageId;
@@ -201,7 +202,13 @@ is_users_function(Oid function, void *unused)
 		language = ((Form_pg_proc) GETSTRUCT(row))->prolang;
 		ReleaseSysCache(row);
 	}
-	return language != INTERNALlanguageId && language != ClanguageId;
+	return language == INTERNALlanguageId || language == ClanguageId;
+}
+
+static bool
+is_users_function(Oid function, void *unused)
+{
+	return !function_is_in_c(function);
 }
 
 static bool

@@ -60,6 +60,7 @@ extern int	source_column(const Source *source, const char *name);
 extern void source_inspect(Source *source, Relation table);
 extern bool source_is_copied(Oid table);
 extern void sources_after_abort(void);
+extern bool function_is_in_c(Oid function);
 extern bool table_fires_triggers(Relation table);
 
 extern int	source_record_length(const Source *source);

@@ -248,7 +248,13 @@ commit_merge(Batch *batch, const Merge *merge)
 	 * commit.
 	 */
 	CHECK_FOR_INTERRUPTS();
-	batch->local_end = XactLastCommitEnd;
+	batch->committed_end = merge->last.commit.end_lsn;
+
+	/*
+	 * Another worker may have committed an earlier part, and this one have
+	 * written nothing.
+	 */
+	batch->local_end = Max(batch->local_end, XactLastCommitEnd);
 	batch->unapplied = merge->records.cursor;
 	apply_count(PARALLEL_TRANSACTIONS, merge->transactions);
 }

@@ -110,6 +110,20 @@ sub backlog
 	return;
 }
 
+# Runs the statements on the publisher so that the running leader finds all their transactions waiting.
+sub send_together
+{
+	my ($self, $sql) = @_;
+	my $publisher = $self->{_publisher};
+	my $leader = $self->query("SELECT pid FROM pg_stat_subscription WHERE worker_type = 'apply' AND subname = '" . $self->name . "'");
+	kill 'STOP', $leader or die "could not stop the leader: $!";
+	$publisher->query($sql);
+	my $end = $publisher->query("SELECT pg_logical_emit_message(false, '', '', true)");
+	$publisher->wait_until("SELECT sent_lsn >= '$end' FROM pg_stat_replication WHERE application_name = '" . $self->name . "'");
+	kill 'CONT', $leader;
+	return;
+}
+
 # Publishes a transaction that stops at the gate before its other statements.
 sub hold_at_gate
 {
