@@ -3,7 +3,7 @@ use strict;
 use warnings FATAL => 'all';
 
 use Cwd;
-use File::Path qw(make_path);
+use File::Path qw(make_path rmtree);
 use PostgreSQL::Test::Utils;
 use Test::More;
 
@@ -92,7 +92,9 @@ subtest 'the patch and the work tree' => sub {
 	my $edited = "$work/build/postgres/configure";
 	my @apply = ("$work/copy/tools/source.sh", 'apply');
 	my @save = ('make', '-s', '-C', "$work/copy", 'patch');
-	my $commit = 'From ' . '0' x 40 . " Mon Sep 17 00:00:00 2001\nSubject: %s\n\nWhy.\n---\n--- a/configure\n+++ b/configure\n";
+	my @git = ('git', '-C', "$work/build/postgres");
+	my $commit = 'From ' . '0' x 40 . " Mon Sep 17 00:00:00 2001\nFrom: The pg_headway project <pg_headway\@localhost>\n"
+	  . "Subject: %s\n\nWhy.\n---\n--- a/configure\n+++ b/configure\n";
 	append_to_file($patch,
 			sprintf($commit, 'Add a hook') . "@@ -1,2 +1,3 @@\n PACKAGE_VERSION='18.99'\n+a_hook\n last\n"
 		  . sprintf($commit, 'Add more') . "@@ -2,2 +2,3 @@\n a_hook\n last\n+more\n");
@@ -103,26 +105,42 @@ subtest 'the patch and the work tree' => sub {
 	local $ENV{PG_TARBALL} = tiny_tarball('exact', '18.99', 'last');
 	command_ok(\@apply, 'the next run starts afresh');
 
-	string_replace_file($edited, 'more', 'changed');
 	string_replace_file($edited, 'PACKAGE', "call a_hook\nPACKAGE");
-	command_ok(\@save, 'edits are saved');
-	is($changes->(), '01/02 +call a_hook +a_hook 02/02 +changed', 'each in its commit');
-	append_to_file($edited, "chosen\n");
+	command_fails_like(\@save, qr/say which commit.*INTO=/, "an edit's commit is not guessed");
 	command_fails_like([ @save, 'INTO=3' ], qr/from 1 to 2/, 'a commit that does not exist is refused');
-	string_replace_file($patch, 'Why', 'Because');
-	command_ok([ @save, 'INTO=1' ], 'an edit is saved into a chosen commit, beside a changed message');
-	is($changes->(), '01/02 +call a_hook +a_hook +chosen 02/02 +changed', 'where it then is');
+	command_ok([ @save, 'INTO=01' ], 'an edit is saved into a chosen commit');
+	is($changes->(), '1/2 +call a_hook +a_hook 2/2 +more', 'where it then is');
 
-	my $saved = slurp_file($edited);
-	unlink "$work/build/postgres.applied", $edited;
-	command_ok(\@apply, 'the new series applies');
-	is(slurp_file($edited), $saved, 'and gives the edited tree');
+	append_to_file("$work/build/postgres/added", "new\n");
+	system_or_bail(@git, qw(add added));
+	system_or_bail(@git, qw(commit -qm), 'Add a file');
+	string_replace_file($patch, '\+more', '+changed');
+	command_fails_like(\@save, qr/has changed since it was applied/, 'a branch does not overwrite a new patch');
+	command_ok(\@apply, 'which goes below the commits that are not saved');
+	command_ok(\@save, 'and those are saved then');
+	is($changes->(), '1/3 +call a_hook +a_hook 2/3 +changed 3/3 +new', 'with both changes');
+
+	my ($saved_tree, $saved_patch) = map { slurp_file($_) } $edited, $patch;
+	rmtree("$work/build/postgres");
+	command_ok($_, 'the new series applies, and is saved') for \@apply, \@save;
+	is(slurp_file($edited), $saved_tree, 'it gives the edited tree');
+	is(slurp_file($patch), $saved_patch, 'and the same patch again');
 
 	append_to_file($edited, "unsaved\n");
 	string_replace_file($patch, '\+changed', '+changed by another');
 	command_fails_like(\@apply, qr/has edits of its own/, 'a new patch does not overwrite edits');
 	like(slurp_file($edited), qr/unsaved/, 'which are still there');
-	command_fails_like(\@save, qr/has changed since it was applied/, 'nor do edits overwrite a new patch');
+	system_or_bail(@git, qw(checkout -q .));
+
+	# The series builds in the end, but not at its fourth commit.
+	make_path("$work/build/obj-series/tree");
+	append_to_file("$work/build/obj-series/tree/GNUmakefile", "world-bin:\n\t! grep broken added\n");
+	command_ok(\@apply, 'the branch is up to date again');
+	command_ok(["$work/copy/tools/check_series.sh"], 'a series whose commits all build passes');
+	append_to_file("$work/build/postgres/added", "broken\n");
+	system_or_bail(@git, qw(commit -qam Break));
+	system_or_bail(@git, qw(revert --no-edit HEAD));
+	command_fails_like(["$work/copy/tools/check_series.sh"], qr/Building commit 4, Break failed/, 'one broken commit fails it');
 };
 
 subtest 'a server to be like' => sub {

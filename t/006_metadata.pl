@@ -43,15 +43,10 @@ my ($minor) = slurp_file('tools/fetch.sh') =~ /package=postgresql-18 .*version=1
 is($meta->{prereqs}{runtime}{requires}{PostgreSQL}, ">= 18.$minor.0, < 18.${\ ($minor + 1)}.0", 'it claims the pinned release');
 like(slurp_file('extension/mirrors.txt'), qr/^release 18\.$minor$/m, 'which the extension mirrors');
 
-my $patch = slurp_file('core_hooks.patch');
+# git folds a long subject.
+my $patch = slurp_file('core_hooks.patch') =~ s/^Subject: .*\K\n(?= )//mgr;
 my $manual = slurp_file('docs/hooks.md');
 ok(index($manual, "| $_ |") >= 0, "docs/hooks.md lists the commit \"$_\"") for $patch =~ /^Subject: \[.*?\] (.*)/mg;
 is(join(' ', grep { $manual !~ /`$_`/ } $patch =~ /^\+\t\w.*?\(\*(\w+)\) \(/mg), '', 'and every hook');
-
-# Comments, blank lines and tests are free.
-my @files = grep { !m{\A\S*/(?:t|test|sql|expected|specs)/} } split /^\+\+\+ /m, $patch;
-my $added = join '', map { /^\+(.*\n)/mg } @files;
-my $code_lines = grep { /\S/ } split /\n/, $added =~ s{/\*.*?\*/}{}gsr;
-cmp_ok($code_lines, '<=', 700, 'the core patch stays small');
 
 done_testing();

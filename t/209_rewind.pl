@@ -35,7 +35,11 @@ $new->wait_until('SELECT NOT pg_is_in_recovery()');
 commit_some($old);
 $old->power_cut;
 
+my @users_files = qw(pg_headway.conf global/pg_headway.notes);
+PostgreSQL::Test::Utils::append_to_file($new->data_dir . "/$_", "# a user's file\n") for @users_files;
+
 my ($succeeded, $output) = rewind($old, $new);
+ok(-e $old->data_dir . "/$_", "a user's $_ is copied") for @users_files;
 like($output, qr/restored [1-9]\d* pages/, "pg_rewind's recovery of the target repairs it");
 ok($succeeded, 'a source that has completed no checkpoint since its promotion is accepted');
 is_deeply([ glob($old->state_file('*')), glob($old->guard . '*') ], [], "none of pg_headway's files is copied");

@@ -3,7 +3,7 @@
 #
 #   test.sh                          all that CI runs
 #   test.sh full                     that, with the long runs and every other suite
-#   test.sh SUITE...                 lint, unit, fuzz, regress, isolation, core,
+#   test.sh SUITE...                 lint, series, unit, fuzz, regress, isolation, core,
 #                                    pooled, outside, debian, world, world-on, sanitize, long
 #   test.sh tap [FILE...]
 #   test.sh core-tap DIR [FILE...]
@@ -27,6 +27,10 @@ make_rig() {
 
 suite_lint() {
 	"$ROOT/tools/lint.sh"
+}
+
+suite_series() {
+	"$ROOT/tools/check_series.sh"
 }
 
 suite_unit() {
@@ -105,12 +109,35 @@ suite_core() {
 	prove_without_skips t/core/*.pl
 }
 
+# The features that must run in each of PostgreSQL's TAP suites, by their names
+# in Headway::Counters.
+declare -A features_of=(
+	[src/test/recovery]="early_send double_writes batched_output inline_apply"
+	[src/test/subscription]="double_writes lazy_snapshots batched_output inline_apply"
+	[contrib/test_decoding]=double_writes
+	[src/bin/pg_rewind]=double_writes
+	[src/bin/pg_basebackup]=double_writes
+)
+
+require_features() {
+	local feature
+	echo "Features that ran: $(sort -u "$COUNTERS_FILE" | xargs)"
+	for feature; do
+		grep -qx "$feature" "$COUNTERS_FILE" || die "the feature $feature did not run"
+	done
+}
+
 # One of PostgreSQL's TAP suites, whose clusters start from a template that has
 # the extension, so that Headway::Counters can read the views.
 suite_core-tap() {
-	local directory=$1 configuration=${configuration:-$PWD/t/all_features.conf}
+	local directory=$1 configuration=${configuration:-$PWD/t/all_features.conf} expected=()
 	shift
-	[ $# -gt 0 ] || set -- "$PATCHED_TREE/$directory"/t/*.pl
+	# Only a whole suite is sure to reach its features.
+	if [ $# = 0 ]; then
+		[ -n "${features_of[$directory]:-}" ] || die "name the features that $directory must run, in tools/test.sh"
+		read -r -a expected <<<"${features_of[$directory]}"
+		set -- "$PATCHED_TREE/$directory"/t/*.pl
+	fi
 
 	export TESTDATADIR=$TESTDATADIR/${directory##*/} TESTLOGDIR=$TESTLOGDIR/${directory##*/}
 	as_server_user mkdir "$TESTDATADIR" "$TESTLOGDIR"
@@ -125,18 +152,17 @@ suite_core-tap() {
 		enable_injection_points=yes with_icu=yes TAR=tar GZIP_PROGRAM=gzip LZ4=lz4 ZSTD=zstd \
 		as_server_user prove --timer -j"$test_jobs" \
 		--exec 'perl -MHeadway::Counters -MHeadway::CoreExceptions' "${@/#*\//t/}"
-	awk -F'|' '{ sum[$1] += $2; all += $2 } END { for (name in sum) print name ": " sum[name]; exit !all }' \
-		"$COUNTERS_FILE" || die "no feature ran in $directory"
+	require_features "${expected[@]}"
 }
 
 # PostgreSQL's tests of subscriptions, with every transaction offered to the pool.
 suite_pooled() {
 	local configuration=$TMPDIR/pooled.conf
 	{ cat t/all_features.conf && echo 'pg_headway.debug_force_apply_pool = on'; } >"$configuration"
+	features_of[src/test/subscription]=${features_of[src/test/subscription]/inline_apply/pooled_apply}
 	export TESTDATADIR=$TESTDATADIR/pooled TESTLOGDIR=$TESTLOGDIR/pooled
 	as_server_user mkdir "$TESTDATADIR" "$TESTLOGDIR"
 	suite_core-tap src/test/subscription "$@"
-	grep -q '^parallel_transactions|[1-9]' "$COUNTERS_FILE" || die "the pool applied nothing"
 }
 
 suite_outside() {
@@ -169,8 +195,10 @@ suite_world() {
 
 suite_world-on() {
 	sed "s,'pg_headway','$BUILD_DIR/$flavour/lib/pg_headway'," t/all_features.conf >"$TMPDIR/features.conf"
+	export COUNTERS_FILE=$TMPDIR/world-counters
 	check_world world-on "TEMP_CONFIG=$TMPDIR/features.conf" \
-		"PERL5OPT=-I$PWD/t/lib -MHeadway::CoreExceptions"
+		"PERL5OPT=-I$PWD/t/lib -MHeadway::Counters -MHeadway::CoreExceptions"
+	require_features double_writes batched_output inline_apply
 	! grep -vxFf <(cut -d' ' -f1 t/core_exceptions.txt | grep -v '\.pl$') "$TMPDIR/failures"
 }
 
@@ -218,7 +246,7 @@ run_every_suite() {
 	cat "$log"
 }
 
-ci_suites=(lint unit fuzz regress isolation tap core)
+ci_suites=(lint series unit fuzz regress isolation tap core)
 every_suite=false
 if [ "${1:-}" = full ]; then
 	export FUZZ_RUNS=${FUZZ_RUNS:-5000000}

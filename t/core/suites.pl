@@ -3,6 +3,7 @@
 use strict;
 use warnings FATAL => 'all';
 
+use Headway::Counters;
 use Headway::Node;
 use PostgreSQL::Test::Utils;
 use Test::More;
@@ -37,9 +38,11 @@ sub listed_tests
 	return split ' ', $names;
 }
 
+# The suite passes, and the features that it names have run in it.
 sub suite_passes
 {
-	my ($driver, $directory, @arguments) = @_;
+	my ($driver, $directory, $features, @arguments) = @_;
+	$primary->query('SELECT headway.reset_stats()');
 	my $name = "$directory/" . ($driver =~ s{.*/}{}r);
 	my $output = "$PostgreSQL::Test::Utils::log_path/" . ($name =~ tr{/}{_}r);
 	mkdir $output;
@@ -53,23 +56,25 @@ sub suite_passes
 		]);
 	like($report, qr/^# All [1-9]\d* tests passed/m, $name)
 	  or diag(substr(slurp_file("$output/regression.diffs"), 0, 5000));
+
+	# A short suite may have written no page yet.
+	$primary->query('CHECKPOINT');
+	my $ran = $primary->query(Headway::Counters::features_query());
+	like($ran, qr/^$_$/m, "$_ ran in $name") for @$features;
 	return;
 }
 
-suite_passes($ENV{PG_REGRESS}, 'contrib/test_decoding',
+my @writing = qw(early_send double_writes);
+suite_passes($ENV{PG_REGRESS}, 'contrib/test_decoding', \@writing,
 	listed_tests('contrib/test_decoding', 'REGRESS'));
-suite_passes($isolation_regress, $_, listed_tests($_, 'ISOLATION'))
+suite_passes($isolation_regress, $_, \@writing, listed_tests($_, 'ISOLATION'))
   for qw(contrib/test_decoding contrib/pg_logicalinspect);
-suite_passes($ENV{PG_REGRESS}, 'src/test/regress',
+suite_passes($ENV{PG_REGRESS}, 'src/test/regress', \@writing,
 	"--schedule=$source/src/test/regress/parallel_schedule");
-suite_passes($isolation_regress, 'src/test/isolation',
+suite_passes($isolation_regress, 'src/test/isolation', \@writing,
 	"--schedule=$source/src/test/isolation/isolation_schedule");
 
-cmp_ok($primary->counter('wal_senders', 'early_bytes'),
-	'>', 0, 'WAL was sent early');
-cmp_ok($_->counter('double_writes', 'pages_written'),
-	'>', 0, $_->name . ' wrote pages twice')
-  for $primary, $standby;
+cmp_ok($standby->counter('double_writes', 'pages_written'), '>', 0, 'the standby wrote pages twice too');
 
 # WAL runs ahead of a sequence's last value.
 $primary->safe_psql('regression', 'SELECT setval(seqrelid, nextval(seqrelid)) FROM pg_sequence');

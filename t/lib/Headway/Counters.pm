@@ -1,21 +1,27 @@
 # Proof that features ran in tests that know nothing of them.
 #
-# Loaded with "perl -M" into one of PostgreSQL's TAP tests, it appends each
-# node's counters to COUNTERS_FILE before the node stops.
+# Loaded with "perl -M" into one of PostgreSQL's TAP tests, it appends the features
+# that have run on each node to COUNTERS_FILE, before the node stops.
 package Headway::Counters;
 
 use strict;
 use warnings FATAL => 'all';
 
-use PostgreSQL::Test::Cluster;
-use PostgreSQL::Test::Utils;
+# For each feature, the view and the count that shows its work.
+my %evidence = (
+	early_send => [ wal_senders => 'early_bytes' ],
+	double_writes => [ double_writes => 'pages_written' ],
+	lazy_snapshots => [ decoding => 'snapshots_deferred' ],
+	batched_output => [ decoding => 'messages_sent - sends' ],
+	inline_apply => [ apply => 'inline_transactions' ],
+	pooled_apply => [ apply => 'parallel_transactions' ]);
 
-my %view_of = (
-	early_bytes => 'wal_senders',
-	pages_written => 'double_writes',
-	snapshots_deferred => 'decoding',
-	inline_transactions => 'apply',
-	parallel_transactions => 'apply');
+# A query for the names of the features that have run since the counters were reset.
+sub features_query
+{
+	return join ' UNION ALL ',
+	  map { "SELECT '$_' FROM headway.$evidence{$_}[0] HAVING sum($evidence{$_}[1]) > 0" } sort keys %evidence;
+}
 
 sub record
 {
@@ -24,11 +30,14 @@ sub record
 
 	# This also runs from END, where $? is the test's exit status.
 	local ($?, $@);
-	my @statements = map { "SELECT '$_', sum($_) FROM headway.$view_of{$_}" } sort keys %view_of;
+	my @statements = (features_query());
 
-	# A short test may end before any page is written.  By then, a checkpoint
-	# cannot disturb it.
-	unshift @statements, 'CHECKPOINT' if ${^GLOBAL_PHASE} eq 'END';
+	# By then nothing can disturb the test.  A short one may have written no page
+	# yet, and the clusters of check-world lack the extension.
+	unshift @statements, 'CHECKPOINT',
+	  "SET synchronous_commit = local; SET extension_control_path = '$ENV{HEADWAY_PREFIX}/share';
+		SET dynamic_library_path = '$ENV{HEADWAY_PREFIX}/lib'; CREATE EXTENSION IF NOT EXISTS pg_headway"
+	  if ${^GLOBAL_PHASE} eq 'END';
 
 	# Not on stdin: psql exits at once if the server is dead, and the write would fail.
 	my (undef, $rows) = $node->psql(
@@ -37,16 +46,20 @@ sub record
 		on_error_stop => 0,
 		timeout => 5,
 		timed_out => \my $timed_out);
-	append_to_file($ENV{COUNTERS_FILE}, "$rows\n") if $rows;
+	PostgreSQL::Test::Utils::append_to_file($ENV{COUNTERS_FILE}, "$rows\n") if $rows;
 	return;
 }
 
-for my $method (qw(stop restart))
+# check-world loads this into every Perl program, and few of them have nodes.
+INIT
 {
-	my $glob = $PostgreSQL::Test::Cluster::{$method};
-	my $original = *{$glob}{CODE};
-	no warnings 'redefine';    ## no critic (ProhibitNoWarnings)
-	*{$glob} = sub { record($_[0]); goto &$original };
+	for my $method ($ENV{COUNTERS_FILE} && $INC{'PostgreSQL/Test/Cluster.pm'} ? qw(stop restart) : ())
+	{
+		my $glob = $PostgreSQL::Test::Cluster::{$method};
+		my $original = *{$glob}{CODE};
+		no warnings 'redefine';    ## no critic (ProhibitNoWarnings)
+		*{$glob} = sub { record($_[0]); goto &$original };
+	}
 }
 
 1;
