@@ -52,7 +52,7 @@ check:
 else
 
 MODULE_big = pg_headway
-OBJS = $(patsubst $(srcroot)/%.c,%.o,$(sort $(wildcard $(srcroot)/extension/*.c $(srcroot)/extension/*/*.c)))
+OBJS = $(patsubst $(srcroot)/%.c,%.o,$(sort $(shell find $(srcroot)/extension -name '*.c')))
 MODULEDIR = extension
 DATA = extension/pg_headway.control
 DOCS = extension/pg_headway_advise.sql

@@ -48,7 +48,7 @@ BEGIN
 				schema, name, a, b, result, 'BEGIN RAISE ''trapped''; END');
 		END LOOP;
 		FOREACH name IN ARRAY '{+, -, *, /, =, <>, <, >, <=, >=}'::text[] LOOP
-			EXECUTE format('CREATE OPERATOR %I.%s (leftarg = %s, rightarg = %s, function = %1$I.%s)',
+			EXECUTE format('CREATE OPERATOR %I.%s (leftarg = %s, rightarg = %s, function = %1$I.%5$s)',
 				schema, name, a, b, CASE WHEN name ~ '[<=>]' THEN 'compare' ELSE 'calculate' END);
 		END LOOP;
 	END LOOP;

@@ -35,7 +35,7 @@ $new->wait_until('SELECT NOT pg_is_in_recovery()');
 commit_some($old);
 $old->power_cut;
 
-my @users_files = qw(pg_headway.conf global/pg_headway.notes);
+my @users_files = qw(pg_headway.conf pg_logical/pg_headway.notes);
 PostgreSQL::Test::Utils::append_to_file($new->data_dir . "/$_", "# a user's file\n") for @users_files;
 
 my ($succeeded, $output) = rewind($old, $new);

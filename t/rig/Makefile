@@ -11,8 +11,8 @@ server_cppflags := -D_GNU_SOURCE -I$(source)/t/unit -I$(source)/extension -I$(so
 server_libs := -L$(libdir) -L$(pkglibdir) -lpgcommon -lpgport -llz4 -lm
 rig_cflags := -O2 -g -Wall -Wextra -D_GNU_SOURCE $(COPT)
 
-sources := $(wildcard $(source)/extension/*.c $(source)/extension/*/*.c)
-headers := $(wildcard $(source)/extension/*.h $(source)/extension/*/*.h)
+sources := $(shell find $(source)/extension -name '*.c')
+headers := $(shell find $(source)/extension -name '*.h')
 unit_tests := $(patsubst $(source)/t/%.c,%,$(wildcard $(source)/t/unit/*_test.c $(source)/t/unit/*/*_test.c))
 fuzzers := $(patsubst $(source)/t/%.c,%,$(wildcard $(source)/t/fuzz/*_fuzz.c))
 disk_model := $(rig)/disk_model.c $(rig)/disk_directories.c
