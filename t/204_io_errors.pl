@@ -109,7 +109,9 @@ for my $fault (
 	[ 'pg_wal/*write_log', 'write', 'EIO' ],
 	[ 'pg_wal/*write_log', 'write', 'ENOSPC' ],
 	[ 'pg_wal/*write_log', 'sync', 'EIO' ],
-	[ $heap_pattern, 'sync', 'EIO' ])
+	[ 'pg_wal/*write_log', 'close', 'EIO' ],
+	[ $heap_pattern, 'sync', 'EIO' ],
+	[ $heap_pattern, 'close', 'ENOSPC' ])
 {
 	my ($path, $on, $action) = @$fault;
 	commit_some();
@@ -121,15 +123,31 @@ for my $fault (
 			$node->error_of('CHECKPOINT');
 			wait_for('the server to stop', sub { !-e $node->data_dir . '/postmaster.pid' });
 		});
-	like($log, qr/PANIC: +could not (write|fsync) file/, "$action on a $on of $path is a PANIC");
+	like($log, qr/PANIC: +could not (write|fsync|close) file/, "$action on a $on of $path is a PANIC");
 	ok(slurp_file($heap) eq $before, 'no page went home ahead of its copy') if $path =~ /log/;
 	nothing_is_lost("$action on a $on of $path");
 }
 
-commit_some();
-$node->inject_fault(path => 'pg_wal/*writes.required', on => 'sync', action => 'EIO');
-like($node->error_of('CHECKPOINT'), qr/checkpoint request failed/, 'EIO on a sync of the marker fails the checkpoint');
-nothing_is_lost('EIO on a sync of the marker');
+for my $on (qw(sync close))
+{
+	commit_some();
+	$node->inject_fault(path => 'pg_wal/*writes.required', on => $on, action => 'EIO');
+	like($node->error_of('CHECKPOINT'), qr/checkpoint request failed/, "EIO on a $on of the marker fails the checkpoint");
+	nothing_is_lost("EIO on a $on of the marker");
+}
+
+{
+	my $each_table = q{DO $$ BEGIN FOR i IN 1..100 LOOP EXECUTE format('STATEMENT', i); END LOOP; END $$;};
+	$node->query(($each_table =~ s/STATEMENT/CREATE TABLE many_%s AS SELECT gen_random_uuid() a FROM generate_series(1, 400)/r) . 'CHECKPOINT');
+	$node->configure('pg_headway.double_write_log_size' => '2MB');
+	$node->restart;
+	$node->inject_fault(path => $node->query("SELECT pg_relation_filepath('many_1')"), on => 'sync', action => 'EIO');
+	my $offset = -s $node->logfile;
+	$node->error_of((($each_table =~ s/STATEMENT/UPDATE many_%s SET a = gen_random_uuid()/r) . 'SELECT FROM pg_buffercache_evict_all();') x 2);
+	ok($node->wait_for_log(qr/PANIC: +could not fsync file "base/, $offset), 'a trim of many files hears of the failure of one');
+	$node->configure('pg_headway.double_write_log_size' => '32MB');
+	nothing_is_lost('EIO in a trim');
+}
 
 for my $path ('pg_wal/*write_log', $heap_pattern)
 {

@@ -24,7 +24,7 @@ sub images_after_checkpoint
 	$node->query('CHECKPOINT');
 	my $start = $node->lsn('flush');
 	commit_some();
-	return $node->query("SELECT sum(fpi_size) FROM pg_get_wal_stats('$start', pg_current_wal_flush_lsn())");
+	return $node->query("SELECT count(block_fpi_info) FROM pg_get_wal_block_info('$start', pg_current_wal_flush_lsn(), false) WHERE relforknumber = 0");
 }
 
 sub survives_cut
@@ -37,7 +37,7 @@ sub survives_cut
 	return;
 }
 
-is(images_after_checkpoint(), 0, 'with double writes, WAL has no images');
+is(images_after_checkpoint(), 0, 'with double writes, WAL has no images of tables and B-trees');
 is($node->query('SHOW full_page_writes'), 'off', 'and SHOW says so');
 is($node->status, 't|', 'and they are active');
 

@@ -104,4 +104,18 @@ $_->stop('immediate') for $standby, $node;
 $node->use_stock(1);
 like($node->refusal, qr/pg_replslot\/pg_headway\.\w+\.required/, "the guard covers early send's files too");
 
+# This start waits for its first WAL, and so never comes to the repair.
+$node->use_stock(0);
+$node->configure('pg_headway.torn_page_protection' => 'double_writes', 'pg_headway.early_send' => 'off');
+$_->start for $node, $standby;
+$standby->restartpoint_after($node);
+$standby->wait_until_active('double_writes');
+$_->stop('immediate') for $standby, $node;
+unlink grep { -f } glob $standby->data_dir . '/pg_wal/*';
+my $offset = -s $standby->logfile;
+$standby->start_in_background->finish;
+$standby->wait_for_log(qr/waiting for WAL to become available/, $offset);
+system_or_bail(qw(pg_ctl stop -m fast -D), $standby->data_dir);
+ok(-d $standby->guard, 'a start that is stopped before the repair leaves the guard');
+
 done_testing();

@@ -52,9 +52,10 @@ my $each_table = q{DO $$ BEGIN FOR i IN 1..200 LOOP EXECUTE format('STATEMENT', 
 $primary->query($each_table =~ s/STATEMENT/CREATE TABLE many_%s AS SELECT gen_random_uuid() a FROM generate_series(1, 150)/r);
 my $round = ($each_table =~ s/STATEMENT/UPDATE many_%s SET a = gen_random_uuid()/r) . 'SELECT FROM pg_buffercache_evict_all();';
 {
+	$primary->configure('pg_headway.double_write_log_size' => '32MB');
 	my ($syncs, %counted) = io_of('fsyncs', $round x 8 . 'CHECKPOINT');
 	cmp_ok($counted{pages_written}, '>', 8 * 200, 'many tables are written many times');
-	cmp_ok($syncs, '<=', 3 * 200 + $counted{batches}, 'with at most three syncs a table, and one a batch');
+	cmp_ok($syncs, '<=', 3 * 2 * 200 + $counted{batches}, 'with at most three syncs for each table and free space map, and one a batch');
 }
 
 # Returns the images and bytes of WAL that the same work writes in a mode, and those shown as saved.

@@ -14,6 +14,7 @@
 static bool preloaded = false;
 static StageCallback stage_callbacks[MAX_STAGE_CALLBACKS];
 static int	stage_callback_count = 0;
+static bool *stages_passed;		/* in shared memory, for each ServerStage */
 
 void
 headway_register_stages(StageCallback callback)
@@ -27,6 +28,13 @@ announce_stage(ServerStage stage, const struct ControlFileData *control)
 {
 	for (int i = 0; i < stage_callback_count; i++)
 		stage_callbacks[i] (stage, control);
+	stages_passed[stage] = true;
+}
+
+bool
+headway_stage_has_passed(ServerStage stage)
+{
+	return stages_passed[stage];
 }
 
 void
@@ -35,6 +43,7 @@ module_init(void)
 	if (server_stage_hook != NULL)
 		headway_register_stages(server_stage_hook);
 	server_stage_hook = announce_stage;
+	headway_reserve_memory("pg_headway stages", (void *) &stages_passed, (STAGE_SHUT_DOWN + 1) * sizeof(bool), NULL);
 	preloaded = true;
 }
 

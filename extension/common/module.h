@@ -30,4 +30,7 @@ extern const char *headway_library_path(void);
 typedef void (*StageCallback) (ServerStage stage, const struct ControlFileData *control);
 extern void headway_register_stages(StageCallback callback);
 
+/* Whether every callback of that stage has returned.  A stop can cut a start short. */
+extern bool headway_stage_has_passed(ServerStage stage);
+
 #endif							/* HEADWAY_MODULE_H */

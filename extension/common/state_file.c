@@ -45,13 +45,15 @@ report_file_failure(int elevel, const char *action, const char *path)
 	return false;
 }
 
-void
-close_keeping_errno(int fd)
+bool
+close_after(int fd, bool succeeded)
 {
 	int			saved_errno = errno;
 
-	close(fd);
+	if (close(fd) != 0 && succeeded)
+		return false;
 	errno = saved_errno;
+	return succeeded;
 }
 
 static bool
@@ -165,8 +167,7 @@ state_file_read(const StateKind *kind, void *payload)
 	}
 	pgstat_report_wait_start(state_file_wait_event);
 	length = pg_pread(fd, sector, sizeof(sector), 0);
-	close_keeping_errno(fd);
-	if (length < 0)
+	if (!close_after(fd, length >= 0))
 		report_file_failure(ERROR, "read", path);
 	pgstat_report_wait_end();
 	return state_decode(kind, GetSystemIdentifier(), sector, length, payload);
@@ -185,9 +186,7 @@ create_file(const StateKind *kind, const char *path, const void *payload, int el
 		return report_file_failure(elevel, "create", temporary);
 
 	pgstat_report_wait_start(state_file_wait_event);
-	done = write_sector(kind, fd, payload);
-	close_keeping_errno(fd);
-	if (!done)
+	if (!close_after(fd, write_sector(kind, fd, payload)))
 		return report_file_failure(elevel, "write", temporary);
 	done = durable_rename(temporary, path, elevel) == 0;
 	pgstat_report_wait_end();
@@ -209,8 +208,7 @@ state_file_write(const StateKind *kind, const void *payload, int elevel)
 	/* A damaged file can be longer than a sector. */
 	pgstat_report_wait_start(state_file_wait_event);
 	done = write_sector(kind, fd, payload) && ftruncate(fd, STATE_SECTOR_SIZE) == 0 && pg_fdatasync(fd) == 0;
-	close_keeping_errno(fd);
-	if (!done)
+	if (!close_after(fd, done))
 		return report_file_failure(elevel, "write", path);
 	pgstat_report_wait_end();
 	return true;
@@ -277,14 +275,15 @@ remove_guard_without_file(const StateKind *kind)
 
 /*
  * A file lacks its guard after a crash between the two, or if release 0.1.0
- * made it.  A guard that lacks its file has done its work by a clean stop.
+ * made it.  A guard that lacks its file has done its work by a clean stop, but
+ * only if the start got far enough for every feature to have seen it.
  */
 static void
 at_stage(ServerStage stage, const struct ControlFileData *control)
 {
 	if (stage == STAGE_BEFORE_INIT)
 		visit_required(XLOGDIR, raise_guard);
-	else if (stage == STAGE_SHUT_DOWN)
+	else if (stage == STAGE_SHUT_DOWN && headway_stage_has_passed(STAGE_BEFORE_REDO))
 		visit_required(PG_REPLSLOT_DIR, remove_guard_without_file);
 }
 

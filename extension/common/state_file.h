@@ -43,6 +43,12 @@ extern bool state_file_retire(const StateKind *kind, int elevel);
 
 /* For any file: says "could not ACTION file", with errno and a hint.  Returns false. */
 extern bool report_file_failure(int elevel, const char *action, const char *path);
-extern void close_keeping_errno(int fd);
+
+/*
+ * Closes a file, and returns whether both that and the work before it have
+ * succeeded; errno tells of the first failure.  A file system may report a
+ * failed write only when the file is closed.
+ */
+extern bool close_after(int fd, bool succeeded);
 
 #endif							/* STATE_FILE_H */

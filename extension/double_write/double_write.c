@@ -132,17 +132,22 @@ write_page(SMgrRelation reln, BufferDesc *buf, const char *page)
 	bulk_load_assigned(buffer, false);
 }
 
-/* Counts the image that stock would have logged, less the hole that it leaves out. */
-static void
-count_saved_image(const PageData *page, bool standard)
+/* Returns whether to leave out the image, and counts it, less the hole that stock leaves out. */
+static bool
+omit_image(const PageChange * change)
 {
-	const PageHeaderData *header = (const PageHeaderData *) page;
-	bool		has_hole = standard && header->pd_lower < header->pd_upper && header->pd_upper <= BLCKSZ;
+	const PageHeaderData *header = (const PageHeaderData *) change->page;
+	bool		has_hole;
 
-	if (!log_is_in_use())
-		return;
-	double_write_count(IMAGES_SAVED, 1);
-	double_write_count(WAL_BYTES_SAVED, BLCKSZ - (has_hole ? header->pd_upper - header->pd_lower : 0));
+	if (change->first_since == InvalidXLogRecPtr || !image_is_optional(change->manager, change->fork, change->page))
+		return false;
+	has_hole = header->pd_lower < header->pd_upper && header->pd_upper <= BLCKSZ;
+	if (log_is_in_use())
+	{
+		double_write_count(IMAGES_SAVED, 1);
+		double_write_count(WAL_BYTES_SAVED, BLCKSZ - (has_hole ? header->pd_upper - header->pd_lower : 0));
+	}
+	return true;
 }
 
 static const WriteoutHooks hooks = {
@@ -155,8 +160,7 @@ static const WriteoutHooks hooks = {
 	.checkpointing = modes_checkpointing,
 	.checkpointed = modes_checkpointed,
 	.images_wanted = modes_update,
-	.image_omitted = count_saved_image,
-	.wal_has_images = wal_has_images,
+	.changing = omit_image,
 	.replaying = before_redo,
 	.block_is_doomed = record_block_is_doomed,
 	.standby_backup = backup_starting,

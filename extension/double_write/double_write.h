@@ -14,6 +14,7 @@
  *
  * Choosing between double writes and page images:
  *	modes.c				starts and stops both
+ *	optional_images.c	the changes that may go without an image
  *	standby_needs.c		standbys that need images
  *	inherited_needs.c	keeps images on for them through a failover
  *	backups.c			asks for images during a backup from a standby
@@ -159,13 +160,14 @@ extern StateVerdict log_file_read_label(LogLabel *label);
 extern bool log_file_prepare(LogLabel *label, bool any_size, int elevel);
 extern void log_file_remove(void);
 extern bool log_file_open(LogRing *ring, const LogMarker *marker, int flags, int elevel);
+extern void log_file_close(const LogRing *ring);
 extern void log_file_write(const LogRing *ring, uint64 position, void *data, size_t length);
 
 /* home_files.c */
 extern bool home_write_staged(const uint64 *numbers, int count, int elevel);
 extern const char *home_replace(const BufferTag *tag, const char *page, char *path);
 extern bool home_restore(const BufferTag *tag, const char *page);
-extern bool home_sync_logged(const LogMarker *marker, uint64 end, bool is_checkpoint, int elevel);
+extern bool home_sync_logged(const LogMarker *marker, uint64 end, int elevel);
 
 /* bulk_load.c */
 extern void bulk_load_init(void);
@@ -214,6 +216,9 @@ extern void modes_images_replayed(bool images, XLogRecPtr lsn);
 extern bool modes_protect_replay(int elevel);
 extern void modes_checkpointing(XLogRecPtr redo);
 extern void modes_checkpointed(void);
+
+/* optional_images.c */
+extern bool image_is_optional(RmgrId manager, ForkNumber fork, const PageData *page);
 
 /* standby_needs.c.  A later value includes the earlier ones. */
 typedef enum ImageNeed

@@ -24,9 +24,6 @@
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 
-/* A trim of more files than this syncs their file systems instead. */
-#define MANY_FILES 64
-
 /* A segment is named by the tag of its first block. */
 static BufferTag
 segment_of(const BufferTag *tag)
@@ -55,6 +52,16 @@ open_segment(const BufferTag *tag, char *path)
 	else
 		snprintf(path, MAXPGPATH, "%s.%u", first.str, tag->blockNum / RELSEG_SIZE);
 	return BasicOpenFile(path, O_RDWR | PG_BINARY | direct);
+}
+
+/*
+ * A file system may report a failed write only here.  The kernel has then lost
+ * the page, as after a failed fsync.  errno is kept.
+ */
+static bool
+close_segment(int fd, const char *path, int elevel)
+{
+	return close_after(fd, true) || report_file_failure(data_sync_elevel(elevel), "close", path);
 }
 
 /* Writes adjacent blocks.  After a failure, errno is set. */
@@ -108,15 +115,11 @@ write_segment(const uint64 *numbers, int count, int elevel)
 			wants_writeback |= staged_page(numbers[done + length])->write_back;
 		}
 		if (!write_run(fd, first, run, length))
-		{
-			close_keeping_errno(fd);
-			return report_file_failure(elevel, "write", path);
-		}
+			return close_segment(fd, path, elevel) && report_file_failure(elevel, "write", path);
 		if (wants_writeback)
 			write_back(fd, first, length);
 	}
-	close(fd);
-	return true;
+	return close_segment(fd, path, elevel);
 }
 
 /* Writes staged pages to their files.  They are distinct, and sorted by their place on disk. */
@@ -192,21 +195,20 @@ home_restore(const BufferTag *tag, const char *page)
 	size = lseek(fd, 0, SEEK_END);
 	if (size < 0 || (offset_of(tag) < size && !write_run(fd, tag, &run, 1)))
 		report_file_failure(FATAL, "repair", path);
-	close(fd);
+	close_segment(fd, path, FATAL);
 	return offset_of(tag) < size;
 }
 
-/* Calls sync on the file, and closes it.  After a failure, errno is set. */
+/* Syncs the file, and closes it.  After a failure, errno is set. */
 static bool
-sync_and_close(int (*sync) (int fd), int fd)
+sync_and_close(int fd)
 {
 	instr_time	start = pgstat_prepare_io_time(track_io_timing);
 	bool		synced;
 
 	pgstat_report_wait_start(WAIT_EVENT_DATA_FILE_SYNC);
-	synced = sync(fd) == 0;
+	synced = close_after(fd, pg_fsync(fd) == 0);
 	pgstat_report_wait_end();
-	close_keeping_errno(fd);
 	if (synced)
 		pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_FSYNC, start, 1, 0);
 	return synced;
@@ -259,47 +261,39 @@ home_replace(const BufferTag *tag, const char *page, char *path)
 	{
 		if (write_run(fd, tag, &run, 1))
 		{
-			if (!sync_and_close(pg_fsync, fd))
+			if (!sync_and_close(fd))
 				report_file_failure(PANIC, "fsync", path);
 			return NULL;
 		}
 		undo_write(fd, tag, before.data, path);
 		failed = "write";
 	}
-	close_keeping_errno(fd);
+	close_segment(fd, path, PANIC);
 	return failed;
 }
 
-/* What one call of home_sync_logged() has synced besides files. */
-typedef struct SyncedPlaces
-{
-	bool		one_by_one;		/* sync files, and not file systems */
-	List	   *directories;	/* the tag of a segment in each */
-	List	   *devices;
-} SyncedPlaces;
-
 /* Returns whether this is the first segment of its directory to be asked about. */
 static bool
-take_directory(BufferTag *segment, SyncedPlaces *synced)
+take_directory(BufferTag *segment, List **directories)
 {
-	foreach_ptr(BufferTag, other, synced->directories)
+	foreach_ptr(BufferTag, other, *directories)
 	{
 		if (other->spcOid == segment->spcOid && other->dbOid == segment->dbOid)
 			return false;
 	}
-	synced->directories = lappend(synced->directories, segment);
+	*directories = lappend(*directories, segment);
 	return true;
 }
 
 /* Syncs a segment, or if it has been dropped its directory. */
 static bool
-sync_segment(BufferTag *segment, SyncedPlaces *synced, int elevel)
+sync_segment(BufferTag *segment, List **directories, int elevel)
 {
 	char		path[MAXPGPATH];
 	int			fd = open_segment(segment, path);
 
 	if (fd >= 0)
-		return sync_and_close(pg_fsync, fd) || report_file_failure(data_sync_elevel(elevel), "fsync", path);
+		return sync_and_close(fd) || report_file_failure(data_sync_elevel(elevel), "fsync", path);
 	if (errno != ENOENT)
 		return report_file_failure(elevel, "open", path);
 
@@ -308,38 +302,9 @@ sync_segment(BufferTag *segment, SyncedPlaces *synced, int elevel)
 	 * checksums.
 	 */
 	get_parent_directory(path);
-	if (take_directory(segment, synced) && access(path, F_OK) == 0)
+	if (take_directory(segment, directories) && access(path, F_OK) == 0)
 		fsync_fname_ext(path, true, false, LOG);
 	return true;
-}
-
-/* Syncs the file system that holds the segment, unless that has been done or cannot be. */
-static bool
-sync_file_system(BufferTag *segment, SyncedPlaces *synced, int elevel)
-{
-	char	   *path;
-	struct stat status;
-	int			fd;
-
-	if (!take_directory(segment, synced))
-		return true;
-	path = GetDatabasePath(segment->dbOid, segment->spcOid);
-	if (stat(path, &status) != 0)
-		return errno == ENOENT || report_file_failure(elevel, "stat", path);
-	foreach_ptr(dev_t, device, synced->devices)
-	{
-		if (*device == status.st_dev)
-			return true;
-	}
-
-	fd = BasicOpenFile(path, O_RDONLY | PG_BINARY);
-	if (fd < 0)
-		return errno == ENOENT || report_file_failure(elevel, "open", path);
-	synced->devices = lappend(synced->devices, memcpy(palloc(sizeof(dev_t)), &status.st_dev, sizeof(dev_t)));
-	if (sync_and_close(syncfs, fd))
-		return true;
-	synced->one_by_one = errno == EINVAL || errno == ENOSYS;
-	return synced->one_by_one ? sync_segment(segment, synced, elevel) : report_file_failure(data_sync_elevel(elevel), "fsync", path);
 }
 
 /* Reads from the log which segments have a page between its tail and end. */
@@ -365,25 +330,25 @@ collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int elevel
 			hash_search(segments, &segment, HASH_ENTER, NULL);
 		}
 	}
-	close(ring.fd);
+	log_file_close(&ring);
 	return true;
 }
 
 /*
  * Syncs every segment that has a page in the log between its tail and end.
  *
- * A checkpoint does that file by file, as stock's does.  Trims can come many
- * times as often, so they must not make a call for each of many files.
+ * Only a file's own fsync is sure to report its failed writes.  syncfs() does
+ * not once another program has been told of them.
  */
 bool
-home_sync_logged(const LogMarker *marker, uint64 end, bool is_checkpoint, int elevel)
+home_sync_logged(const LogMarker *marker, uint64 end, int elevel)
 {
 	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "double-write trim", ALLOCSET_DEFAULT_SIZES);
 	MemoryContext caller = MemoryContextSwitchTo(scratch);
 	HASHCTL		control = {.keysize = sizeof(BufferTag),.entrysize = sizeof(BufferTag),.hcxt = scratch};
 	HTAB	   *segments = hash_create("segments to sync", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	bool		synced = collect_segments(marker, end, segments, elevel);
-	SyncedPlaces places = {.one_by_one = is_checkpoint || hash_get_num_entries(segments) <= MANY_FILES};
+	List	   *directories = NIL;
 	HASH_SEQ_STATUS scan;
 	BufferTag  *segment;
 
@@ -391,7 +356,7 @@ home_sync_logged(const LogMarker *marker, uint64 end, bool is_checkpoint, int el
 	while ((segment = hash_seq_search(&scan)) != NULL)
 	{
 		if (synced && enableFsync)
-			synced = places.one_by_one ? sync_segment(segment, &places, elevel) : sync_file_system(segment, &places, elevel);
+			synced = sync_segment(segment, &directories, elevel);
 	}
 
 	MemoryContextSwitchTo(caller);

@@ -82,8 +82,7 @@ create_log(const LogLabel *label, const char *temporary, int elevel)
 		return report_file_failure(elevel, "create", temporary);
 
 	pgstat_report_wait_start(double_write_waits.log_create);
-	filled = fill_log(fd, label);
-	close_keeping_errno(fd);
+	filled = close_after(fd, fill_log(fd, label));
 	if (!filled)
 		report_file_failure(elevel, "write", temporary);
 	pgstat_report_wait_end();
@@ -197,7 +196,7 @@ write_ring(const LogRing *ring, uint64 offset, char *data, size_t length)
 	pgstat_report_wait_end();
 }
 
-/* Opens the log with O_RDONLY or O_WRONLY.  The caller closes ring->fd. */
+/* Opens the log with O_RDONLY or O_WRONLY.  The caller closes it. */
 bool
 log_file_open(LogRing *ring, const LogMarker *marker, int flags, int elevel)
 {
@@ -209,6 +208,13 @@ log_file_open(LogRing *ring, const LogMarker *marker, int flags, int elevel)
 	ring->transfer = flags == O_RDONLY ? read_ring : write_ring;
 	ring->fd = BasicOpenFile(state_file_path(&log_file_kind, path), flags | PG_BINARY);
 	return ring->fd >= 0 || report_log_failure(elevel, "open");
+}
+
+void
+log_file_close(const LogRing *ring)
+{
+	if (close(ring->fd) != 0)
+		report_log_failure(PANIC, "close");
 }
 
 /* Writes to the ring, and syncs it.  pg_stat_io counts both as I/O on relations. */

@@ -114,9 +114,9 @@ restore_from_log(const LogMarker *marker, XLogRecPtr wal_end)
 	if (pg_fdatasync(ring.fd) != 0)
 		refuse_to_start(&log_file_kind, psprintf("cannot be synced: %m"));
 	restored = restore_pages(&ring, marker->tail, scan.end, batch);
-	close(ring.fd);
+	log_file_close(&ring);
 	pfree(batch);
-	home_sync_logged(marker, scan.end, true, FATAL);
+	home_sync_logged(marker, scan.end, FATAL);
 
 	double_write_count(PAGES_RESTORED, restored);
 	ereport(LOG,

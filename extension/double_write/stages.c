@@ -9,7 +9,6 @@
 #include "postgres.h"
 
 #include <fcntl.h>
-#include <unistd.h>
 
 #include "headway.h"
 
@@ -164,7 +163,7 @@ run_log_stage(int elevel)
 			newest = Max(newest, PageGetLSN(page));
 	}
 	write_batch(&ring, newest);
-	close(ring.fd);
+	log_file_close(&ring);
 
 	SpinLockAcquire(&stages->mutex);
 	stages->progress.logged += count;
@@ -254,13 +253,13 @@ store_marker(const LogMarker *marker, int elevel)
 
 /* Moves the given marker's tail past all that is home, once that is durable. */
 static bool
-sync_home(LogMarker *marker, bool is_checkpoint, int elevel)
+sync_home(LogMarker *marker, int elevel)
 {
 	uint64		home = read_progress().home;
 
 	if (home == marker->tail)
 		return true;
-	if (!home_sync_logged(marker, home, is_checkpoint, elevel))
+	if (!home_sync_logged(marker, home, elevel))
 		return false;
 	marker->tail = home;
 	double_write_count(LOG_TRIMS, 1);
@@ -274,7 +273,7 @@ run_trim_stage(int elevel)
 	Progress	progress = read_progress();
 
 	return !stages->live || progress.home == progress.marker.tail ||
-		(sync_home(&progress.marker, false, elevel) && store_marker(&progress.marker, elevel));
+		(sync_home(&progress.marker, elevel) && store_marker(&progress.marker, elevel));
 }
 
 static bool
@@ -355,7 +354,7 @@ write_alone(const BufferTag *tag, const char *page)
 	failed = home_replace(tag, page, path);
 	failure = errno;
 	log_file_write(&ring, progress.head, &erased, sizeof(erased));
-	close(ring.fd);
+	log_file_close(&ring);
 
 	errno = failure;
 	if (failed != NULL)
@@ -431,7 +430,7 @@ stages_checkpoint(XLogRecPtr redo, XLogRecPtr previous_redo)
 	marker = read_progress().marker;
 	marker.redo = redo;
 	marker.previous_redo = previous_redo;
-	sync_home(&marker, true, ERROR);
+	sync_home(&marker, ERROR);
 	store_marker(&marker, ERROR);
 	LWLockRelease(double_write_locks.trim);
 }

@@ -127,8 +127,12 @@ change_state(StandbyWal wal, StandbyState state, int elevel)
 	Assert(old_state != LIMIT_PROMOTING || state == LIMIT_NONE);
 	Assert(state == LIMIT_NONE || (wal.timeline != 0 && wal.written >= wal.confirmed));
 
-	if (limit_fd >= 0)
-		close(limit_fd);
+	/*
+	 * The file is written anew below, which makes up for a write that was
+	 * lost.
+	 */
+	if (limit_fd >= 0 && close(limit_fd) != 0)
+		report_file_failure(LOG, "close", limit_kind.name);
 	limit_fd = -1;
 
 	wal.state = state;
@@ -190,9 +194,8 @@ limit_sync(void)
 	fd = BasicOpenFile(state_file_path(&limit_kind, path), O_WRONLY | PG_BINARY);
 	if (fd < 0)
 		return;
-	if (pg_fdatasync(fd) != 0)
+	if (!close_after(fd, pg_fdatasync(fd) == 0))
 		report_file_failure(LOG, "sync", path);
-	close(fd);
 }
 
 /* Could this data directory have received WAL since pg_control was written? */

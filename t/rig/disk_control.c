@@ -263,7 +263,7 @@ number(const char *text)
 static void
 add_fault(Control *control, char **arguments)
 {
-	static const char *const operations[] = {"write", "sync", NULL};
+	static const char *const operations[] = {"write", "sync", "close", NULL};
 	static const char *const actions[] = {"none", "EIO", "ENOSPC", "full", "EINVAL", "short", "stall", "cut", NULL};
 	Fault	   *fault = &control->faults[control->next_fault % MAX_FAULTS];
 

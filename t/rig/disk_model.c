@@ -25,6 +25,7 @@ typedef struct ModelledFile
 	bool		journalled;
 	bool		settles_names;	/* its sync can make a name durable */
 	bool		synchronous;	/* opened with O_DSYNC or O_SYNC */
+	bool		has_written;
 } ModelledFile;
 
 typedef struct JournalSpan
@@ -414,6 +415,7 @@ write_file(int fd, const struct iovec *vector, int count, off_t offset)
 	end_change(journal);
 	if (written < 0)
 		return written;
+	files[fd].has_written = true;
 	queue_bytes(written);
 	hang_without_power();
 
@@ -457,6 +459,7 @@ open(const char *path, int flags,...)
 	files[fd].journalled = control->power_cuts && S_ISREG(status.st_mode);
 	files[fd].settles_names = control->power_cuts && (files[fd].directory || sync_covers_creation(relative));
 	files[fd].synchronous = flags & O_DSYNC;
+	files[fd].has_written = false;
 	if ((flags & O_TRUNC) && status.st_size > 0)
 		require(ftruncate(fd, 0) == 0, path);
 	return fd;
@@ -468,12 +471,18 @@ int			open64(const char *path, int flags,...) __attribute__((alias("open")));
 int
 close(int fd)
 {
+	Action		action = ACTION_NONE;
+	int			result;
+
 	if (modelled(fd))
 	{
+		if (files[fd].has_written)
+			action = fault_due(&files[fd], OP_CLOSE, false);
 		free(files[fd].path);
 		files[fd].path = NULL;
 	}
-	return REAL(close) (fd);
+	result = REAL(close) (fd);
+	return fails(action) ? -1 : result;
 }
 
 static bool

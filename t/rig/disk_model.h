@@ -33,6 +33,7 @@ typedef enum Operation
 {
 	OP_WRITE,
 	OP_SYNC,
+	OP_CLOSE,					/* of a descriptor that has written */
 } Operation;
 
 typedef enum Action

@@ -173,7 +173,8 @@ sub kill_all
 =item $node->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall', skip => 0, count => 1e9)
 
 C<path> is a shell pattern below the data directory, in which C<*> matches C</>
-too. C<on> is C<write> or C<sync>. C<action> is C<EIO>, C<ENOSPC>,
+too. C<on> is C<write>, C<sync>, or C<close> for a descriptor that has written.
+C<action> is C<EIO>, C<ENOSPC>,
 C<full> (ENOSPC only for a write that makes its file longer),
 C<EINVAL> (only for a directory), C<short>,
 C<stall> (until C<clear_faults>) or C<cut>: the write lands or the sync does not,
