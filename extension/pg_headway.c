@@ -42,7 +42,7 @@ _PG_init(void)
 	state_file_init();
 	early_send_init();
 	double_write_init();
-	lazy_snapshots_init();
+	decoding_init();
 	parallel_apply_init();
 	MarkGUCPrefixReserved("pg_headway");
 }

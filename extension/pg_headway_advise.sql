@@ -14,6 +14,7 @@ WITH settings AS (
            coalesce(current_setting('pg_headway.torn_page_protection', true), 'full_pages') AS protection,
            coalesce(current_setting('pg_headway.lazy_snapshots', true), 'off') <> 'off' AS lazy_snapshots,
            coalesce(current_setting('pg_headway.batch_decoded_output', true), 'off') <> 'off' AS batches,
+           coalesce(current_setting('pg_headway.skip_unpublished_changes', true), 'off') <> 'off' AS skips,
            coalesce(current_setting('pg_headway.apply_workers', true), '0')::int AS apply_workers
 ), senders AS (
     -- pg_receivewal replays nothing, and takes no early WAL.
@@ -39,6 +40,15 @@ WITH settings AS (
     SELECT sum(CASE WHEN relid = 'pg_class'::regclass THEN n_tup_ins + n_tup_upd + n_tup_del ELSE 0 END
                + analyze_count + autoanalyze_count) AS changes
     FROM pg_stat_all_tables
+), writes AS (
+    -- A publication may list a partition under the name of an ancestor.
+    SELECT sum(n_tup_ins + n_tup_upd + n_tup_del) AS total,
+           sum(n_tup_ins + n_tup_upd + n_tup_del) FILTER (WHERE published IS NULL) AS unpublished
+    FROM pg_stat_user_tables JOIN pg_class ON oid = relid AND relpersistence = 'p'
+    LEFT JOIN (SELECT DISTINCT coalesce(tree.relid, listed.oid) AS published
+               FROM pg_publication_tables JOIN pg_namespace ON nspname = schemaname
+               JOIN pg_class listed ON relname = tablename AND relnamespace = pg_namespace.oid
+               LEFT JOIN pg_partition_tree(listed.oid) tree ON true) AS tables ON published = relid
 ), advice (setting, effect, evidence, better_value) AS (
     SELECT 'early_send', 'helps',
            format('Commits wait for this server''s flush, and then for that of %s. Set it there too.',
@@ -87,6 +97,15 @@ WITH settings AS (
     FROM settings, catalog, pg_stat_replication_slots JOIN pg_replication_slots USING (slot_name)
     WHERE NOT lazy_snapshots AND database = current_database() AND changes >= 1000
     GROUP BY changes
+    HAVING sum(spill_bytes + stream_bytes) >= pg_size_bytes('16MB')
+  UNION ALL
+    SELECT 'skip_unpublished_changes', 'helps',
+           format('Decoding for %s has spilled or streamed %s, and %s%% of this database''s changes are to tables in no publication.',
+                  string_agg(slot_name, ', ' ORDER BY slot_name), pg_size_pretty(sum(spill_bytes + stream_bytes)), round(100 * unpublished / total)),
+           'on'
+    FROM settings, writes, pg_stat_replication_slots JOIN pg_replication_slots USING (slot_name)
+    WHERE NOT skips AND plugin = 'pgoutput' AND database = current_database() AND unpublished > total / 5
+    GROUP BY unpublished, total
     HAVING sum(spill_bytes + stream_bytes) >= pg_size_bytes('16MB')
   UNION ALL
     SELECT 'batch_decoded_output', 'helps',

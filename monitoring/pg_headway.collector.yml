@@ -51,6 +51,8 @@ metrics:
      help: Messages that walsenders have sent}
   - {metric_name: headway_decoding_sends, type: counter, query_ref: headway_decoding, key_labels: [slot_name], values: [sends],
      help: The batches that carried them}
+  - {metric_name: headway_decoding_changes_skipped_total, type: counter, query_ref: headway_decoding, key_labels: [slot_name], values: [changes_skipped_total],
+     help: Unpublished changes that were not queued}
   - {metric_name: headway_apply_workers, type: gauge, query_ref: headway_apply, key_labels: [subname], values: [workers],
      help: The size of its pool}
   - {metric_name: headway_apply_inline_transactions, type: counter, query_ref: headway_apply, key_labels: [subname], values: [inline_transactions],
@@ -76,6 +78,6 @@ queries:
   - query_name: headway_double_writes
     query: SELECT pages_written, pages_restored, log_bytes, log_trims, staging_waits, wal_bytes_saved FROM headway.double_writes
   - query_name: headway_decoding
-    query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes, messages_sent, sends FROM headway.decoding
+    query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes, messages_sent, sends, changes_skipped AS changes_skipped_total FROM headway.decoding
   - query_name: headway_apply
     query: SELECT subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply

@@ -48,7 +48,7 @@ headway_double_writes:
     - wal_bytes_saved: {usage: COUNTER, description: The page images that stock would have logged}
 
 headway_decoding:
-  query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes, messages_sent, sends FROM headway.decoding
+  query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes, messages_sent, sends, changes_skipped AS changes_skipped_total FROM headway.decoding
   metrics:
     - slot_name: {usage: LABEL, description: The slot}
     - snapshots_deferred: {usage: COUNTER, description: Snapshots not queued at a catalog commit}
@@ -56,6 +56,7 @@ headway_decoding:
     - eager_bytes: {usage: COUNTER, description: What was queued with the setting off}
     - messages_sent: {usage: COUNTER, description: Messages that walsenders have sent}
     - sends: {usage: COUNTER, description: The batches that carried them}
+    - changes_skipped_total: {usage: COUNTER, description: Unpublished changes that were not queued}
 
 headway_apply:
   query: SELECT subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply

@@ -55,7 +55,7 @@ subtest 'loading alone changes nothing' => sub {
 	is( $node->query('SELECT feature, setting, active FROM headway.status ORDER BY 1'),
 		join("\n",
 			qw(batch_decoded_output|off|f double_writes|full_pages|f early_send|off|f hold_async_senders|off|f
-			  lazy_snapshots|off|f parallel_apply|0|f)),
+			  lazy_snapshots|off|f parallel_apply|0|f skip_unpublished_changes|off|f)),
 		'every feature is off');
 	is(join(' ', glob $node->data_dir . '/pg_wal/pg_headway*'), '', 'no file is made');
 	like(

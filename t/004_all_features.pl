@@ -14,6 +14,7 @@ my %values = (
 	torn_page_protection => [qw(full_pages double_writes)],
 	lazy_snapshots => [qw(off on)],
 	batch_decoded_output => [qw(off on)],
+	skip_unpublished_changes => [qw(off on)],
 	apply_workers => [ 0, 4 ]);
 
 my $cluster = Headway::AllFeatures->new;

@@ -139,6 +139,16 @@ sub advice_on_decoding
 	advises($node, 'batch_decoded_output', 'helps', 'walsenders of slot');
 	$client->stop;
 	no_advice($node, 'batch_decoded_output', 'without a walsender');
+
+	no_advice($node, 'skip_unpublished_changes', 'for another plugin');
+	$node->query(
+		"CREATE PUBLICATION listed FOR TABLE wide; SELECT pg_create_logical_replication_slot('listed', 'pgoutput');
+		INSERT INTO wide SELECT i, repeat('x', 1500) FROM generate_series(1, 12000) i;
+		SELECT count(*) FROM pg_logical_slot_get_binary_changes('listed', NULL, NULL, 'proto_version', '1', 'publication_names', 'listed')");
+	no_advice($node, 'skip_unpublished_changes', 'when all is published');
+	$node->query('DROP PUBLICATION listed');
+	advises($node, 'skip_unpublished_changes', 'helps', 'Decoding for listed .* 100%');
+	$node->query("SELECT pg_drop_replication_slot('listed')");
 	return;
 }
 

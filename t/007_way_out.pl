@@ -73,6 +73,7 @@ for my $node ($primary, $subscriber, $standby)
 		'pg_headway.torn_page_protection' => 'full_pages',
 		'pg_headway.lazy_snapshots' => 'off',
 		'pg_headway.batch_decoded_output' => 'off',
+		'pg_headway.skip_unpublished_changes' => 'off',
 		'pg_headway.apply_workers' => 0);
 	$node->wait_until(
 		"CHECKPOINT; SELECT NOT bool_or(active) FROM headway.status");

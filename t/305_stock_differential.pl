@@ -1,5 +1,5 @@
 # Seeded histories give the bytes that a stock build gives, through SQL and
-# through walsenders, whatever the two settings are and whenever they change.
+# through walsenders, whatever the settings are and whenever they change.
 use v5.36;
 use warnings FATAL => 'all';
 
@@ -12,7 +12,7 @@ use Test::More;
 
 my $histories_between_restarts = 4;
 my @all_plugins = (@plugins, 'wal2json');
-my @settings = map { "pg_headway.$_" } qw(lazy_snapshots batch_decoded_output);
+my @settings = map { "pg_headway.$_" } qw(lazy_snapshots batch_decoded_output skip_unpublished_changes);
 
 my $node = decoding_node('primary');
 $node->configure(shared_buffers => '64MB', max_wal_size => '256MB', client_min_messages => 'error');

@@ -127,16 +127,29 @@ sub reads_linearly ($what, $history)
 	return;
 }
 
+# Such a history passes all versions of some catalog rows, as on stock.
+sub reads_no_more ($what, $history)
+{
+	$node->query('DROP TABLE often; CREATE TABLE often (id int PRIMARY KEY)');
+	record(1, $history->(400));
+	cmp_ok(catalog_buffers('on'), '<', 1.1 * catalog_buffers('off'), "$what: as many buffers are read as with the setting off");
+	same_bytes_either_way($what);
+	return;
+}
+
 my $write = 'INSERT INTO often VALUES (%s)';
 for my $change (
 	'TRUNCATE often',
 	'GRANT SELECT ON often TO reader',
-	'ALTER TABLE often ALTER id SET DEFAULT %s',
-	'DROP INDEX IF EXISTS often_id_idx; CREATE INDEX ON often (id)',
 	'ALTER PUBLICATION listed ADD TABLE often; ALTER PUBLICATION listed DROP TABLE often',
 	'DROP PUBLICATION everything; CREATE PUBLICATION everything FOR ALL TABLES')
 {
 	reads_linearly($change, sub ($count) { each_number($count, $change, $write) });
+}
+
+for my $change ('ALTER TABLE often ALTER id SET DEFAULT %s', 'DROP INDEX IF EXISTS often_id_idx; CREATE INDEX ON often (id)')
+{
+	reads_no_more($change, sub ($count) { each_number($count, $change, $write) });
 }
 
 $node->query('ALTER PUBLICATION everything SET (publish_via_partition_root)');
@@ -153,7 +166,7 @@ reads_linearly(
 		  . each_number($count, q{SELECT dblink_exec('overlapping', 'BEGIN; INSERT INTO often VALUES (-%s)')},
 			$grant, $write, q{SELECT dblink_exec('overlapping', 'COMMIT')});
 	});
-reads_linearly(
+reads_no_more(
 	'GRANTs under as many open transactions',
 	sub ($count) {
 		join ';', map({ "BEGIN; INSERT INTO often VALUES ($_); PREPARE TRANSACTION '$_'; $grant; $grant" } 1 .. $count / 2),

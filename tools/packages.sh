@@ -10,7 +10,7 @@ declare -A groups=(
 		ca-certificates curl libreadline-dev zlib1g-dev liblz4-dev libzstd-dev
 		libssl-dev libicu-dev liburing-dev libipc-run-perl"
 	[test]="libcmocka-dev lz4 zstd clang libclang-rt-dev spin libdbd-pg-perl
-		libparallel-forkmanager-perl"
+		libparallel-forkmanager-perl valgrind"
 	[lint]="clang-tidy shellcheck libperl-critic-perl"
 	[dist]="zip"
 	[deb]="dpkg-dev patch rsync"

@@ -11,7 +11,7 @@
 /* Each feature defines one of these, which _PG_init() calls. */
 extern void early_send_init(void);
 extern void double_write_init(void);
-extern void lazy_snapshots_init(void);
+extern void decoding_init(void);
 extern void parallel_apply_init(void);
 
 /* Called by _PG_init() when the library is preloaded, before the features. */

@@ -67,8 +67,12 @@ sub suite_passes
 my @writing = qw(early_send double_writes);
 suite_passes($ENV{PG_REGRESS}, 'contrib/test_decoding', \@writing,
 	listed_tests('contrib/test_decoding', 'REGRESS'));
-suite_passes($isolation_regress, $_, \@writing, listed_tests($_, 'ISOLATION'))
-  for qw(contrib/test_decoding contrib/pg_logicalinspect);
+
+# Only here does DDL commit beside open transactions that are decoded.
+suite_passes($isolation_regress, 'contrib/test_decoding', [ @writing, 'lazy_snapshots' ],
+	listed_tests('contrib/test_decoding', 'ISOLATION'));
+suite_passes($isolation_regress, 'contrib/pg_logicalinspect', \@writing,
+	listed_tests('contrib/pg_logicalinspect', 'ISOLATION'));
 suite_passes($ENV{PG_REGRESS}, 'src/test/regress', \@writing,
 	"--schedule=$source/src/test/regress/parallel_schedule");
 suite_passes($isolation_regress, 'src/test/isolation', \@writing,

@@ -95,7 +95,7 @@ sub every_feature_runs
 	is( $primary->query(
 			"SELECT string_agg(feature, ' ' ORDER BY feature) FROM headway.status
 			WHERE active AND feature <> 'parallel_apply'"),
-		'batch_decoded_output double_writes early_send hold_async_senders lazy_snapshots',
+		'batch_decoded_output double_writes early_send hold_async_senders lazy_snapshots skip_unpublished_changes',
 		"every feature runs $when");
 	return;
 }

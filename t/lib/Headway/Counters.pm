@@ -11,8 +11,8 @@ use warnings FATAL => 'all';
 my %evidence = (
 	early_send => [ wal_senders => 'early_bytes' ],
 	double_writes => [ double_writes => 'pages_written' ],
-	lazy_snapshots => [ decoding => 'snapshots_deferred' ],
-	batched_output => [ decoding => 'messages_sent - sends' ],
+	lazy_snapshots => [ decoding_totals => 'snapshots_deferred' ],
+	batched_output => [ decoding_totals => 'messages_sent - sends' ],
 	inline_apply => [ apply => 'inline_transactions' ],
 	pooled_apply => [ apply => 'parallel_transactions' ]);
 

@@ -8,8 +8,8 @@ Headway::Decoding - decodes the same WAL in several ways, to compare
 =head1 FUNCTIONS
 
 A I<way> is a hash: C<slot>, C<plugin> (default: the slot's name), C<lazy>
-(C<on>, C<off>, or absent on a stock server), C<memory>, C<stream> (true, or
-C<immediate>), C<two_phase>, C<toggle>, C<publications>, C<upto>, C<consume>,
+and C<skip> (C<on>, C<off>, or absent for the server's setting), C<memory>, C<stream> (true, or
+C<immediate>), C<two_phase>, C<toggle>, C<publications>, C<origin>, C<upto>, C<consume>,
 and C<digest> for one row that stands for all the bytes.
 
 =over
@@ -105,6 +105,7 @@ sub plugin_options ($way)
 		proto_version => $way->{stream} || $way->{two_phase} ? 3 : 1,
 		publication_names => $way->{publications} // 'everything',
 		messages => 'on',
+		$way->{origin} ? (origin => $way->{origin}) : (),
 		$way->{stream} ? (streaming => 'on') : (),
 		$way->{two_phase} ? (two_phase => 'on') : ()) if $plugin eq 'pgoutput';
 	return ('stream-changes' => $way->{stream} ? 'on' : 'off')
@@ -124,6 +125,7 @@ sub _statements ($way)
 	  : q{lsn - '0/0', xid, encode(data, 'hex')};
 	return (
 		$way->{lazy} ? "SET pg_headway.lazy_snapshots = $way->{lazy}" : (),
+		$way->{skip} ? "SET pg_headway.skip_unpublished_changes = $way->{skip}" : (),
 		"SET logical_decoding_work_mem = '" . ($way->{memory} // '64MB') . "'",
 		'SET debug_logical_replication_streaming = '
 		  . (($way->{stream} // '') eq 'immediate' ? 'immediate' : 'buffered'),

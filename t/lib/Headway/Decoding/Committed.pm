@@ -7,7 +7,7 @@ use warnings FATAL => 'all';
 
 use Exporter 'import';
 
-our @EXPORT = qw(committed_changes);
+our @EXPORT = qw(committed_changes replayed_tables);
 
 # Each parser takes its state, a row's top-level xid and its data.  It returns
 # nothing, or an event, the (sub)transaction's xid and the event's content.
@@ -120,6 +120,42 @@ sub committed_changes ($plugin, $rows, $surviving)
 		}
 	}
 	return [ map { @$_ } @result ];
+}
+
+# Takes a row of pgoutput off the front of the string.  An unchanged TOAST value is undef.
+sub _take_row ($data)
+{
+	my @values;
+	for (1 .. unpack 'x n', substr $$data, 0, 3, '')
+	{
+		my $kind = substr $$data, 0, 1, '';
+		push @values, $kind eq 't' ? substr $$data, 0, unpack('N', substr $$data, 0, 4, ''), '' : undef;
+	}
+	return @values;
+}
+
+# What a subscriber's tables hold after pgoutput's committed changes, by their names.
+# Each has a key that never changes, and one value.
+sub replayed_tables ($changes, @names)
+{
+	my %tables = map { $_ => {} } @names;
+	for (@$changes)
+	{
+		my ($kind, $data, $name) = /^\d+ change (.).{4}(.*) of .{4}\w+\0(\w+)\0/s or next;
+		my $table = $tables{$name} or next;
+		if ($kind eq 'T')
+		{
+			%$table = ();
+			next;
+		}
+
+		my ($key, $value) = _take_row(\$data);
+		($key, $value) = _take_row(\$data) if length $data;
+		die "$kind of the row $key of $name is out of order" if exists $table->{$key} == ($kind eq 'I');
+		if ($kind eq 'D') { delete $table->{$key} }
+		else { $table->{$key} = $value // $table->{$key} }
+	}
+	return \%tables;
 }
 
 1;

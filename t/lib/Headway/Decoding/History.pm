@@ -7,7 +7,7 @@ package Headway::Decoding::History;
 use v5.36;
 use warnings FATAL => 'all';
 
-use List::Util qw(sum);
+use List::Util qw(pairs sum);
 
 my @sessions = qw(s1 s2 s3 s4);
 my @tables = qw(t1 t2 t3 t4 t5 t6 t7 t8);
@@ -260,37 +260,32 @@ sub _finish_prepared ($self, $session, $unused)
 	return $self->_run($session, "$how PREPARED '$txn->{name}'");
 }
 
-my @in_transaction = (
-	[ 40, \&_write ],
-	[ 22, \&_savepoint ],
-	[ 4, \&_alter ],
-	[ 1, \&_recreate ],
-	[ 2, \&_create_and_drop ],
-	[ 8, \&_write_user_catalog ],
-	[ 10, \&_message ],
-	[ 9, \&_end ]);
-my @alone = (
-	[ 15, \&_write ],
-	[ 25, \&_alter ],
-	[ 3, \&_recreate ],
-	[ 10, \&_create_and_drop ],
-	[ 12, \&_write_user_catalog ],
-	[ 4, \&_message ],
-	[ 15, \&_change_unlocked ],
-	[ 4, \&_elsewhere ],
-	[ 8, \&_log_running ],
-	[ 6, \&_finish_prepared ]);
-
-sub _weighted (@choices)
+# The methods that make a step, within that transaction or alone, and their weights.
+sub actions ($self, $txn)
 {
-	my $point = rand sum map { $_->[0] } @choices;
-	shift @choices while ($point -= $choices[0][0]) >= 0;
-	return $choices[0][1];
+	return $txn
+	  ? (_write => 40, _savepoint => 22, _alter => 4, _recreate => 1, _create_and_drop => 2, _write_user_catalog => 8, _message => 10, _end => 9)
+	  : (
+		_write => 15, _alter => 25, _recreate => 3, _create_and_drop => 10, _write_user_catalog => 12, _message => 4,
+		_change_unlocked => 15, _elsewhere => 4, _log_running => 8, _finish_prepared => 6);
+}
+
+sub session_options ($self)
+{
+	return '';
+}
+
+sub _act ($self, $session, $txn)
+{
+	my @actions = pairs $self->actions($txn);
+	my $point = rand sum map { $_->value } @actions;
+	shift @actions while ($point -= $actions[0]->value) >= 0;
+	return $self->can($actions[0]->key)->($self, $session, $txn);
 }
 
 sub _step ($self)
 {
-	return _weighted(@alone)->($self, 'alone', undef) if rand() < 0.4;
+	return $self->_act('alone', undef) if rand() < 0.4;
 
 	my $session = _pick(@sessions[ 0 .. rand @sessions ]);
 	unless ($self->{open}{$session})
@@ -298,7 +293,7 @@ sub _step ($self)
 		$self->{open}{$session} = { name => 'txn' . ++$self->{counter}, depth => 0 };
 		$self->_run($session, 'BEGIN');
 	}
-	return _weighted(@in_transaction)->($self, $session, $self->{open}{$session});
+	return $self->_act($session, $self->{open}{$session});
 }
 
 # The script, which ends with no transaction open.  It prints a WAL position
@@ -306,9 +301,10 @@ sub _step ($self)
 sub script ($self, $node, $steps, $parts)
 {
 	srand $self->{seed};
+	my $options = $self->session_options;
 	my @script = map {
 		my $connection = $node->connstr($_ eq 'elsewhere' ? 'template1' : 'postgres');
-		"SELECT dblink_connect('$_', \$q\$$connection options='-c lock_timeout=60s -c client_min_messages=error'\$q\$)"
+		"SELECT dblink_connect('$_', \$q\$$connection options='-c lock_timeout=60s -c client_min_messages=error $options'\$q\$)"
 	} @sessions, 'alone', 'elsewhere';
 
 	for my $part (1 .. $parts)

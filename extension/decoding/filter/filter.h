@@ -1,0 +1,24 @@
+/*
+ * filter.h
+ *		Keeps decoding from queuing the changes that pgoutput will not send.
+ *
+ * filter.c		decides for each record of a large transaction
+ * rows.c		groups records into rows, which are skipped whole or not at all
+ * verdicts.c	asks the catalogs what is sent of a relation
+ * watch.c		tells which commits could change such an answer
+ * reread.c		queues skipped rows after all
+ */
+#ifndef DECODING_FILTER_H
+#define DECODING_FILTER_H
+
+#include "lib/stringinfo.h"
+#include "replication/snapbuild.h"
+
+extern bool skip_unpublished_changes;
+
+extern void filter_start(SnapBuild *builder);
+extern bool filter_admits(TransactionId xid, XLogRecPtr lsn);
+extern void filter_note_catalog_commit(TransactionId xid);
+extern void filter_name_unserved_slots(StringInfo detail);
+
+#endif							/* DECODING_FILTER_H */
