@@ -1,7 +1,7 @@
 \set ECHO none
 \i pgtap.sql
 
-SELECT plan(9);
+SELECT plan(8);
 
 SELECT columns_are('headway', 'wal_senders',
     ARRAY['pid', 'early_bytes', 'buffer_read_bytes', 'file_read_bytes', 'sends_early', 'held',
@@ -16,7 +16,6 @@ SELECT results_eq($$SELECT name, boot_val, context FROM pg_settings
 SELECT is((SELECT count(*) FROM headway.status WHERE feature IN ('early_send', 'hold_async_senders')),
           2::bigint, 'each has a status row');
 SELECT throws_ok('SET pg_headway.early_send = on', '55P02', NULL, 'a session cannot change it');
-SELECT throws_ok('SET pg_headway.standby_protocol = 1', '55P02', NULL, 'or pose as a standby');
 
 CREATE ROLE regress_early_user;
 SET ROLE regress_early_user;

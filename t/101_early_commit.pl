@@ -6,7 +6,7 @@ use Headway::EarlySender;
 use Headway::Ledger;
 use Test::More;
 
-my $primary = Headway::EarlySender->launch('primary');
+my $primary = Headway::EarlySender->launch('primary', wal_buffers => '2MB');
 $primary->query("SELECT pg_create_physical_replication_slot('slot', true)");
 my $ledger = Headway::Ledger->new($primary);
 my $standby = $primary->add_standby('standby', primary_slot_name => 'slot');
@@ -56,10 +56,11 @@ pass('the confirmation releases it everywhere');
 $primary->start_segment($standby);
 $primary->commit_unflushed('short', $standby);
 $flushed = $primary->lsn('flush');
-my $long = $primary->in_background("SELECT pg_logical_emit_message(false, '', repeat('x', 300000), true)");
-my $lead = "synced_lsn - '$flushed' + ('$flushed'::pg_lsn - '0/0') % 8192";
-$standby->wait_until("SELECT $lead >= 65536 FROM headway.wal_receiver");
-is($standby->query("SELECT $lead FROM headway.wal_receiver"), 65536, 'the lead is a sixteenth of a segment, in whole pages');
+my $long = $primary->in_background("SELECT pg_logical_emit_message(false, '', repeat('x', 700000), true)");
+my $half_way = $primary->query("SELECT (ceil((file_offset + 1048576 - 8192) / 2.0 / 8192) * 8192)::int FROM pg_walfile_name_offset('$flushed')");
+my $synced = "SELECT (synced_lsn - '0/0') % 1048576 FROM headway.wal_receiver";
+$standby->wait_until("SELECT ($synced) >= $half_way");
+is($standby->query($synced), $half_way, "the lead is half of the way to the segment's last page, in whole pages");
 $primary->finish_commits;
 $long->finish;
 

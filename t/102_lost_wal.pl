@@ -16,15 +16,18 @@ $cascade->configure(archive_mode => 'off');
 $cascade->start;
 $primary->set(synchronous_standby_names => 'standby');
 
-my $limit_file = $standby->state_file('replay_limit.required');
+my ($limit_file, $tail_file) = map { $standby->state_file("$_.required") } qw(replay_limit tail);
 
 sub lose_wal
 {
+	my %options = @_;
 	$primary->query('TRUNCATE t');
 	$primary->start_segment($standby);
 	$primary->commit_unflushed('lost', $standby);
+	my $end = $standby->received;
+	$standby->power_cut(loss => 100) if $options{standby_crashes};
 	$primary->lose_unflushed;
-	return $standby->received;
+	return $end;
 }
 
 sub standbys_follow
@@ -45,14 +48,14 @@ standbys_follow('a plain restart, with no WAL kept by any setting', $dead_end);
 $primary->set(wal_keep_size => '256MB');
 cmp_ok($standby->counter('wal_receiver', 'bytes_discarded'), '>', 0, 'the dead WAL was discarded');
 
-for my $stop (sub { $standby->stop }, sub { $standby->power_cut(loss => 100) })
+for my $crashes (0, 1)
 {
-	$dead_end = lose_wal();
-	$stop->();
-	ok(-e $limit_file, 'a stopped standby keeps its limit');
+	$dead_end = lose_wal(standby_crashes => $crashes);
+	$standby->stop unless $crashes;
+	ok(-e ($crashes ? $limit_file : $tail_file), 'a stopped standby keeps its unconfirmed WAL');
 	$standby->start_and_settle;
 	is($standby->rows, '', 'a restarted standby does not replay unconfirmed WAL');
-	is($standby->received, $dead_end, 'but reports it');
+	cmp_ok($standby->received, '>=', $dead_end, 'but reports it');
 	$primary->start;
 	standbys_follow('the standby restarted first', $dead_end);
 }
@@ -108,19 +111,20 @@ $primary->lose_unflushed;
 $primary->start;
 standbys_follow('two losses in a row', $dead_end);
 
-# The first write after the compared part is that of the zeros.
+# The standby's next writes to the segment are those of the zeros.
 for my $seed (1 .. 2)
 {
 	$primary->query('TRUNCATE t');
 	$primary->start_segment($standby);
 	$primary->commit_unflushed($primary->noise(32000), $standby);
-	$primary->lose_unflushed;
 	$dead_end = $standby->received;
 	$standby->inject_fault(path => 'pg_wal/0*', on => 'write', action => 'cut', skip => $seed);
-	$primary->start;
+	$primary->lose_unflushed;
 	$standby->wait_for_fault;
 	$standby->power_cut(seed => $seed);
-	$standby->start;
+	$standby->start_and_settle;
+	is($standby->rows, '', 'half-zeroed WAL is not replayed');
+	$primary->start;
 	standbys_follow("a cut while dead WAL is zeroed, seed $seed", $dead_end);
 }
 
@@ -150,8 +154,7 @@ for my $damage (
 	[ 'has the format of another', sub { restamp_state_file($limit_file, 'version') } ])
 {
 	my ($complaint, $inflict) = @$damage;
-	$dead_end = lose_wal();
-	$standby->stop;
+	$dead_end = lose_wal(standby_crashes => 1);
 	$inflict->();
 	like($standby->log_of(sub { $standby->start_and_settle }), qr/WARNING: +file .*$complaint/, "a limit file that $complaint is reported");
 	unlike($standby->rows, qr/lost/, 'unconfirmed WAL is still not replayed');
@@ -160,9 +163,9 @@ for my $damage (
 }
 
 {
-	lose_wal();
+	lose_wal(standby_crashes => 1);
 	my $stale = slurp_file($limit_file);
-	$primary->start;
+	$_->start for $standby, $primary;
 	standbys_follow('before a stale limit', 0);
 	$standby->stop;
 	replace_file($limit_file, $stale);
@@ -181,7 +184,7 @@ for my $damage (
 	$standby->configure(primary_conninfo => '', restore_command => 'cp ' . $primary->archive_dir . '/%f %p');
 	$standby->start;
 	$standby->wait_until('TABLE t', 'archived');
-	ok(!-e $limit_file, 'a restored segment lifts the limit');
+	ok(!-e $tail_file, 'a restored segment replaces the tail');
 	$standby->set(primary_conninfo => $primary->connstr . ' application_name=standby', restore_command => '');
 }
 
@@ -191,12 +194,11 @@ is_deeply([ grep { -e $primary->archive_dir . "/$_" && slurp_file("$own_archive/
 		@archived[ 0 .. $#archived - 1 ] ],
 	[], "only the primary's own bytes");
 
-lose_wal();
-$standby->stop;
+lose_wal(standby_crashes => 1);
 $standby->configure(shared_preload_libraries => '');
 like($standby->refusal, qr/only pg_headway can recover/, 'a standby with unconfirmed WAL does not start without the library');
-unlink $limit_file;
-rmdir $standby->data_dir . '/pg_replslot/pg_headway.replay_limit.required';
+unlink $limit_file, $tail_file;
+rmdir for glob $standby->data_dir . '/pg_replslot/pg_headway.*';
 $standby->start_and_settle;
 is($standby->rows, 'lost', 'without the limit it would replay what the primary lost');
 

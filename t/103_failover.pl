@@ -4,7 +4,6 @@ use warnings FATAL => 'all';
 
 use Headway::EarlySender;
 use Headway::Rewind;
-use PostgreSQL::Test::Utils;
 use Test::More;
 
 sub new_cluster
@@ -37,7 +36,7 @@ sub rejoins
 	is($standby->rows, '', 'after both lost power, the commit is still unconfirmed');
 	$standby->promote;
 	is($standby->rows, 'acknowledged', 'and survives promotion');
-	ok(!-e $standby->state_file('replay_limit.required'), 'which removes the limit');
+	is_deeply([ glob $standby->state_file('{replay_limit,tail}*') ], [], "which removes the standby's files");
 	rejoins($primary, $standby, 'acknowledged rejoined');
 }
 
@@ -134,17 +133,11 @@ sub rejoins
 	$primary->commit_unflushed('unconfirmed', $standby);
 	$primary->lose_unflushed;
 	$other->promote;
-	$_->stop for $other, $standby;
-	command_fails_like(
-		[ 'pg_rewind', '--target-pgdata' => $other->data_dir, '--source-pgdata' => $standby->data_dir ],
-		qr/source is a standby that may hold unconfirmed WAL/,
-		'pg_rewind refuses to copy unconfirmed WAL from a stopped standby');
-
-	$standby->start;
-	like((rewind($other, $standby))[1], qr/Done!/, 'and works from a running one');
+	$other->stop;
+	like((rewind($other, $standby))[1], qr/Done!/, 'pg_rewind works from a running standby');
 	$other->configure(primary_conninfo => '');
 	$other->start_and_settle;
-	is($other->rows, '', 'which leaves that WAL out');
+	is($other->rows, '', 'and leaves its unconfirmed WAL out');
 	$_->stop for $other, $standby;
 }
 
@@ -164,20 +157,6 @@ sub rejoins
 	$standby->restart;
 	is($standby->rows, 'new', 'also after a restart');
 	$_->stop for $standby, $primary;
-}
-
-{
-	my ($primary, $standby) = new_cluster(1);
-	$primary->commit_unflushed('before', $standby);
-	my $target = $primary->lsn('insert');
-	$primary->commit_unflushed('beyond', $standby);
-	$primary->lose_unflushed;
-	$standby->stop;
-	$standby->configure(recovery_target_lsn => $target, recovery_target_action => 'promote');
-	$standby->start;
-	$standby->wait_until('SELECT NOT pg_is_in_recovery()');
-	is($standby->rows, 'before', 'a recovery target inside unconfirmed WAL is honoured');
-	$standby->stop;
 }
 
 {

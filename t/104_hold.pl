@@ -13,7 +13,7 @@ my $primary = Headway::EarlySender->launch('primary', 'pg_headway.hold_async_sen
 my $ledger = Headway::Ledger->new($primary);
 like($primary->query("SELECT active, detail FROM headway.status WHERE feature = 'hold_async_senders'"),
 	qr/^f\|.*synchronous_standby_names/, 'without a quorum there is nothing to wait for');
-$primary->query("SELECT pg_create_logical_replication_slot('$_', 'test_decoding')") for qw(streamed polled);
+$primary->query("SELECT pg_create_logical_replication_slot('$_', 'test_decoding')") for qw(streamed polled for_get for_advance);
 
 $primary->set(synchronous_standby_names => 'sync');
 my $sync = $primary->add_standby('sync');
@@ -91,7 +91,17 @@ is($async->rows . polled(), 'first1', 'all are released when the quorum has flus
 	my $at_once = "SET statement_timeout = '4s'; $peek";
 	is($primary->query($at_once =~ s/NULL/'$confirmed'/r), 0, 'an SQL function does not wait for WAL past its upto_lsn');
 	$primary->set(synchronous_standby_names => 'ANY 2 (sync, absent)');
-	is($primary->query($at_once), 0, 'nor for a quorum that lacks a member');
+	is($primary->query($at_once =~ s/peek/get/r), 0, 'one that consumes all there is does not wait for a quorum that lacks a member');
+	my $end = $primary->lsn('flush');
+	my @calls = map { $primary->background_psql('postgres', on_error_stop => 0) } 1 .. 3;
+	my @must_reach = ($peek, "SELECT pg_logical_slot_get_changes('for_get', '$end', NULL)", "SELECT pg_replication_slot_advance('for_advance', '$end')");
+	$calls[$_]->query_until(qr/begun/, "\\echo begun\n$must_reach[$_];\n") for 0 .. 2;
+	for my $call (@calls)
+	{
+		like(($call->query('\echo :LAST_ERROR_MESSAGE'))[0], qr/which the synchronous standbys have not flushed/, 'any other fails rather than skip a change');
+		$call->quit;
+	}
+	is($primary->query("SELECT bool_and(confirmed_flush_lsn < '$end') FROM pg_replication_slots"), 't', 'and no slot has moved past it');
 	$primary->set(synchronous_standby_names => 'sync');
 
 	$reader->query_until(qr/begun/, "\\echo begun\n$peek \\gset\n");
@@ -224,13 +234,43 @@ $_->stop('immediate') for $subscriber, $spare, $sync, $async, $cascade;
 	$link->cut;
 	my $reader = $slow->background_psql('postgres');
 	my $peek = "SELECT count(*) FROM pg_logical_slot_peek_changes('polled', NULL, NULL) WHERE data LIKE '%straddling%'";
-	$reader->query_until(qr/begun/, "\\echo begun\n$peek \\gset\n");
+	$reader->query_until(qr/begun/, "\\echo begun\n" . $peek =~ s/peek/get/r . " \\gset\n");
 	$slow->wait_until('SELECT active FROM pg_replication_slots');
 	$slow->query("SELECT pg_logical_emit_message(false, '', '', true)");
 	is($reader->query('SELECT :count'), 0, 'the SQL functions stop inside a commit record too, when the quorum is at the flush position');
 	$link->mend;
 	$slow->wait_until($peek, 4200);
 	$reader->quit;
+}
+
+for my $how ('stays connected', 'loses its primary')
+{
+	my ($keeper, $quorum, $held) = Headway::EarlySender->launch_cluster(2, 'pg_headway.hold_async_senders' => 'on');
+	$keeper->set(synchronous_standby_names => $quorum->name, wal_keep_size => 0);
+	$keeper->query("SELECT pg_create_physical_replication_slot('quorum', true)");
+	$quorum->stop;
+	$keeper->query("SET synchronous_commit = local; INSERT INTO t VALUES ('withheld'); SELECT pg_switch_wal()") for 1 .. 3;
+	$keeper->query("SELECT pg_drop_replication_slot('quorum')");
+	if ($how eq 'loses its primary')
+	{
+		$keeper->query("SELECT pg_logical_emit_message(false, '', '', true)");
+		wait_for('the note of what is withheld', sub { -e $keeper->state_file('withheld') });
+		$held->stop;
+		$keeper->set(wal_keep_size => '2MB');
+		$keeper->power_cut;
+		$keeper->start;
+	}
+	$keeper->query('CHECKPOINT') for 1, 2;
+	$keeper->set(synchronous_standby_names => '');
+	$held->start if $how eq 'loses its primary';
+	$held->wait_until('SELECT count(*) FROM t', 3);
+	pass("the hold keeps what it withholds from a standby without a slot that $how");
+
+	my $oldest = "SELECT min(name) FROM pg_ls_waldir() WHERE name ~ '^0'";
+	my $kept = $keeper->query($oldest);
+	$keeper->query("INSERT INTO t VALUES ('later'); SELECT pg_switch_wal(); CHECKPOINT") for 1 .. 8;
+	cmp_ok($keeper->query($oldest), 'gt', $kept, 'and not for ever');
+	$_->stop('immediate') for $keeper, $held;
 }
 
 done_testing();

@@ -40,6 +40,7 @@ sub play_rounds
 			$round = Headway::FaultRun::Round->new($cluster, $seed);
 			$round->play;
 			check_nodes($cluster);
+			check_consumer($cluster);
 			check_subscriber($cluster);
 			if (chance(0.25) || $seed == $seeds[-1])
 			{

@@ -33,11 +33,12 @@ is(what_breaks(), 'nothing', 'the protocol keeps its promises in every state');
 is(what_breaks('LEAD=2', $ENV{FULL_RUN} ? () : 'CUTS=0'), 'nothing', 'also with a longer lead');
 
 for (
-	[ 'the replay limit', qw(can_follow|rewind_is_sound NO_LIMIT) ],
+	[ 'setting unconfirmed WAL aside', qw(can_follow|rewind_is_sound NO_SETTING_ASIDE) ],
+	[ 'doubting a history in the archive', qw(election_keeps_commits NO_DOUBT_OF_HISTORY CUTS=0) ],
 	[ 'the bound on the lead', qw(can_follow|election_keeps_commits NO_LEAD CUTS=0) ],
 	[ 'padding', qw(election_keeps_commits NO_PADDING CUTS=0) ],
 	[ 'padding at a promotion', qw(election_keeps_commits NO_PADDING_AT_PROMOTION CUTS=0) ],
-	[ 'zeroing after a difference', qw(one_history NO_ZEROING LEAD=2 CUTS=0) ],
+	[ 'cutting the tail at a difference', qw(one_history NO_CUTTING LEAD=2 CUTS=0) ],
 	[ 'doubting WAL before a fork', qw(can_follow NO_DOUBT_BEFORE_FORK) ],
 	[ 'catch-up only from more WAL', qw(election_keeps_commits NO_LENGTH_CHECK) ],
 	[ 'refusing to replace confirmed WAL', qw(can_follow|rewind_is_sound NO_REFUSAL LEAD=2 CUTS=0) ],

@@ -220,6 +220,7 @@ subtest 'a standby that has once started without standby.signal' => sub {
 	follow($_, $second) for $first, $current;
 	$current->reload;
 	$first->start;
+	$second->set(synchronous_standby_names => 'ANY 1 (' . $first->name . ', ' . $current->name . ')');
 	$second->query('CHECKPOINT');
 	$second->wait_for_catchup($first);
 	$second->wait_until_early($first);
@@ -248,6 +249,7 @@ subtest 'segments recycled from an abandoned timeline' => sub {
 	$first->promote;
 	follow($second, $first);
 	$second->reload;
+	$first->set(synchronous_standby_names => $second->name);
 	$first->wait_for_catchup($second);
 	$first->wait_until_early($second);
 
@@ -265,6 +267,7 @@ subtest 'segments recycled from an abandoned timeline' => sub {
 subtest 'the archive ends within a record' => sub {
 	my $primary = Headway::EarlySender->launch('archiving', init => { has_archiving => 1 }, synchronous_commit => 'local');
 	my $standby = $primary->add_standby('restoring');
+	$primary->set(synchronous_standby_names => 'restoring');
 	$primary->start_segment($standby);
 	$standby->stop;
 

@@ -77,6 +77,7 @@ for my $case ([ 'no trace', 0, 1 ], [ 'WAL that the primary kept', 1, 0 ], [ 'WA
 		{
 			$primary->wait_for_catchup($standby);
 			is($standby->rows, $is_lost ? 'later' : 'later unconfirmed', 'the standby follows its primary again');
+			$primary->set(synchronous_standby_names => $standby->name);
 			$standby->wait_until_active('early_send');
 		}
 		$_->stop('immediate') for $primary, $standby;
@@ -121,15 +122,18 @@ subtest 'the archive' => sub {
 	my $segment = $primary->query("SELECT pg_walfile_name('$before')");
 	$primary->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
 	my $client = $primary->in_background('SELECT pg_switch_wal()');
-	$standby->wait_until("SELECT synced_lsn > '$before'::pg_lsn + 8192 FROM headway.wal_receiver");
+	$primary->wait_for_fault;
+	my $flusher = $primary->in_background("SELECT pg_logical_emit_message(false, '', '', true)");
+	$primary->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE query LIKE '%emit_message%' AND wait_event = 'WALWrite'");
+	is($standby->query("SELECT synced_lsn < '$before'::pg_lsn + 8192 FROM headway.wal_receiver"), 't', 'a segment switch is not sent early');
 	$primary->lose_unflushed;
-	$client->finish;
+	$_->finish for $client, $flusher;
 
 	$standby->set(synchronous_standby_names => '');
 	$standby->promote;
 	$standby->query("INSERT INTO t VALUES ('promoted')");
 	my $last = $standby->query('SELECT pg_walfile_name(pg_switch_wal())');
-	is(substr($last, 8), substr($segment, 8), 'an unconfirmed segment switch is not replayed');
+	is(substr($last, 8), substr($segment, 8), 'so the new timeline begins in the same segment');
 	wait_for('the archive', sub { -e "$archive/$last" });
 
 	$primary->start;
@@ -155,7 +159,6 @@ for my $method (qw(fdatasync fsync open_datasync open_sync))
 	$primary->query("INSERT INTO t VALUES ('shared')");
 	$primary->wait_until_early($standby);
 
-	# With nothing unconfirmed before the fork, the limit is lifted at once.
 	$primary->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
 	$primary->wait_for_catchup($_, 'replay', $primary->lsn('flush')) for $promoted, $standby;
 	$promoted->stop;
@@ -170,7 +173,7 @@ for my $method (qw(fdatasync fsync open_datasync open_sync))
 	$standby->wait_for_log(qr/new target timeline is 2/, $offset);
 	$standby->power_cut(loss => 100);
 	$standby->start_and_settle;
-	is($standby->rows, 'shared', "discarded WAL stays gone after a power cut, under $method");
+	is($standby->rows, 'shared', "zeroed WAL stays gone after a power cut, under $method");
 	$_->stop('immediate') for $promoted, $standby;
 }
 

@@ -4,6 +4,7 @@
 # PATCHED_TREE is a git repository.  Its tag "pristine" is PostgreSQL's release,
 # and its tag "saved" is the series as core_hooks.patch has it.
 
+# shellcheck disable=SC2034  # for the scripts that source this
 PATCH_FILE=$ROOT/core_hooks.patch
 
 # The user's own settings (line endings, signing, the form of patches), and any

@@ -55,7 +55,7 @@ sub early_measure ($run, $variant, %options)
 		"--file=$run->{script}", "--client=$options{clients}", '--time=' . $run->seconds);
 
 	my ($early, $buffers, $files) = map { $primary->counter('wal_senders', "${_}_bytes") } qw(early buffer_read file_read);
-	expect_equal('early send ran', $early > 0, $on);
+	expect_equal('early send ran', $early > 0, $on && !$options{standbys});
 	return { %$result, '% read from files' => 100 * $files / ($buffers + $files) };
 }
 
@@ -94,6 +94,17 @@ early_workload(
 	kilobytes => 36,
 	level => 'remote_write',
 	delay_ms => 1);
+for ([ 40, 1, 1.55 ], [ 40, 8, 1.25 ], [ 400, 1, 1.3 ], [ 400, 8, 1.1 ], [ 4000, 1, 1.25 ], [ 40_000, 1, 1 ])
+{
+	my ($kilobytes, $clients, $target) = @$_;
+	early_workload(
+		"commits_${kilobytes}_kb_$clients",
+		'commits of ' . ($kilobytes < 1000 ? "$kilobytes kB" : $kilobytes / 1000 . ' MB') . ', ' . ($clients == 1 ? '1 client' : "$clients clients"),
+		$target,
+		clients => $clients,
+		kilobytes => $kilobytes,
+		disk => { sync_ms => 1, megabytes_per_second => 125 });
+}
 early_workload("local_$_", 'one-row inserts, synchronous standby on the same disk, ' . ($_ == 1 ? '1 client' : "$_ clients"), 1, clients => $_, disk => 'real')
   for 1, 8;
 early_workload('standbys_8', 'one-row inserts, 8 asynchronous standbys, 8 clients', 1, clients => 8, standbys => 8);
@@ -109,7 +120,8 @@ workload(
 	setup => sub ($run) {
 
 		# The shared pages that a process has touched count as resident.
-		early_setup($run, standbys => 1, wal_buffers => '1MB');
+		early_setup($run, wal_buffers => '1MB');
+		$run->{primary}->set(synchronous_commit => 'local');
 		$_->set('pg_headway.early_send' => 'on', wal_keep_size => '2GB') for $run->{primary}, $run->{standbys}->@*;
 	},
 	measure => sub ($run, $variant) {

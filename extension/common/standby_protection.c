@@ -8,4 +8,3 @@
 
 StandbyProtection (*headway_own_protection) (void) = NULL;
 void		(*headway_standby_reported) (StandbyProtection protection) = NULL;
-StandbyProtection (*headway_standby_protection) (int index) = NULL;

@@ -39,7 +39,4 @@ extern StandbyProtection (*headway_own_protection) (void);
  */
 extern void (*headway_standby_reported) (StandbyProtection protection);
 
-/* Set by early send.  For any process; index is into WalSndCtl->walsnds. */
-extern StandbyProtection (*headway_standby_protection) (int index);
-
 #endif							/* STANDBY_PROTECTION_H */

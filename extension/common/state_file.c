@@ -4,6 +4,7 @@
  */
 #include "postgres.h"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -242,6 +243,21 @@ bool
 state_file_retire(const StateKind *kind, int elevel)
 {
 	return take_away_file_and_guard(kind, true, elevel);
+}
+
+bool
+state_file_reserve(const StateKind *kind, int elevel)
+{
+	char		path[MAXPGPATH];
+	int			fd;
+
+	if (!is_missing(state_file_path(kind, path)))
+		return true;
+	fd = BasicOpenFile(spare_path(&file_place, kind, path), O_WRONLY | O_CREAT | PG_BINARY);
+	if (fd < 0)
+		return report_file_failure(elevel, "create", path);
+	errno = posix_fallocate(fd, 0, STATE_SECTOR_SIZE);
+	return close_after(fd, errno == 0) || report_file_failure(elevel, "allocate space for", path);
 }
 
 /* Calls visit with a kind, of a name alone, for each required file or guard in the directory. */

@@ -41,6 +41,9 @@ extern bool state_file_remove(const StateKind *kind, int elevel);
 /* The same, but keeps its space under another name, so that creating it again needs none. */
 extern bool state_file_retire(const StateKind *kind, int elevel);
 
+/* Takes the space that creating the file will need, unless it is kept already. */
+extern bool state_file_reserve(const StateKind *kind, int elevel);
+
 /* For any file: says "could not ACTION file", with errno and a hint.  Returns false. */
 extern bool report_file_failure(int elevel, const char *action, const char *path);
 

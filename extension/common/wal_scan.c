@@ -18,6 +18,8 @@
 typedef struct Scan
 {
 	List	   *history;
+	WalOverlay	overlay;
+	void	   *overlay_context;
 	char		path[MAXPGPATH];	/* of the open file */
 	XLogRecPtr	timeline_end;	/* of that file's timeline, if it has ended */
 } Scan;
@@ -64,6 +66,8 @@ read_page(XLogReaderState *reader, XLogRecPtr page, int needed, XLogRecPtr recor
 	if (length < 0)
 		report_file_failure(ERROR, "read", scan->path);
 	pgstat_report_wait_end();
+	if (scan->overlay != NULL)
+		scan->overlay(page, buffer, scan->overlay_context);
 
 	/* A page names the timeline of its first byte.  Any other was abandoned. */
 	if (length < XLOG_BLCKSZ || ((XLogPageHeader) buffer)->xlp_tli != tliOfPointInHistory(page, scan->history))
@@ -99,7 +103,14 @@ starts_with_copy(XLogReaderState *reader, XLogRecPtr start)
 XLogRecPtr
 wal_scan(XLogRecPtr start, List *history, WalVisitor visit, void *context)
 {
-	Scan		scan = {.history = history};
+	return wal_scan_overlaid(start, history, visit, context, NULL, NULL);
+}
+
+XLogRecPtr
+wal_scan_overlaid(XLogRecPtr start, List *history, WalVisitor visit, void *context,
+				  WalOverlay overlay, void *overlay_context)
+{
+	Scan		scan = {history, overlay, overlay_context};
 	XLogReaderState *reader = XLogReaderAllocate(wal_segment_size, NULL,
 												 XL_ROUTINE(.page_read = read_page,.segment_close = wal_segment_close),
 												 &scan);

@@ -26,4 +26,11 @@ typedef bool (*WalVisitor) (XLogReaderState *record, void *context);
  */
 extern XLogRecPtr wal_scan(XLogRecPtr start, List *history, WalVisitor visit, void *context);
 
+/* May replace bytes of a page that has been read from a segment file. */
+typedef void (*WalOverlay) (XLogRecPtr page, char *data, void *context);
+
+/* The same scan, of the WAL as the overlay changes it. */
+extern XLogRecPtr wal_scan_overlaid(XLogRecPtr start, List *history, WalVisitor visit, void *context,
+									WalOverlay overlay, void *overlay_context);
+
 #endif							/* WAL_SCAN_H */

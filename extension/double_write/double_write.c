@@ -134,7 +134,7 @@ write_page(SMgrRelation reln, BufferDesc *buf, const char *page)
 
 /* Returns whether to leave out the image, and counts it, less the hole that stock leaves out. */
 static bool
-omit_image(const PageChange * change)
+omit_image(const PageChange *change)
 {
 	const PageHeaderData *header = (const PageHeaderData *) change->page;
 	bool		has_hole;

@@ -7,35 +7,33 @@
 #include "headway.h"
 
 #include "access/xlog.h"
-#include "primary.h"
-#include "standby.h"
+#include "hold/hold.h"
+#include "mark.h"
+#include "primary/primary.h"
+#include "standby/standby.h"
 #include "utils/guc.h"
 
 bool		early_send = false;
 bool		hold_async_senders = false;
-int			standby_protocol = 0;
 
-/* Only a client may set this.  Set for all, it would have stock clients sent messages that end them. */
-static bool
-check_standby_protocol(int *version, void **extra, GucSource source)
-{
-	GUC_check_errhint("A standby sets this itself when it connects.");
-	return *version == 0 || source == PGC_S_CLIENT;
-}
+/* Standbys of 0.2.0 set this when they connect, and an unknown name would shut them out. */
+static int	standby_protocol = 0;
 
 static const char *
 why_not_on_standby(void)
 {
-	if (standby_wal().state == LIMIT_OVERRUN)
+	StandbyWal	wal = standby_wal();
+
+	if (wal.put_back != InvalidXLogRecPtr)
 		return "Unconfirmed WAL was replayed, for a recovery target or a promotion that was interrupted. Let this standby follow a server that has that WAL, or promote it.";
 	if (!WalRcvStreaming())
 		return "This standby is not streaming. Check \"primary_conninfo\" and the server log.";
-	if (receiver->upstream == UPSTREAM_SILENT)
+	if (!receiver->is_greeted)
 		return "The upstream server does not offer early send. Preload the same release of pg_headway there.";
-	if (receiver->upstream == UPSTREAM_SENDS_FLUSHED)
-		return "The upstream server has \"pg_headway.early_send\" off, holds this standby behind its quorum, or is itself a standby.";
-	if (standby_wal().state == LIMIT_NONE)
-		return "The file for the replay limit could not be made; the server log says why.";
+	if (!(receiver->hello & HELLO_OFFERS_EARLY))
+		return "The upstream server has \"pg_headway.early_send\" off, does not list this standby in \"synchronous_standby_names\", or is itself a standby.";
+	if (!wal.is_open)
+		return "The files for unconfirmed WAL could not be made; the server log says why.";
 	return NULL;
 }
 
@@ -44,7 +42,7 @@ why_not_on_primary(void)
 {
 	if (early_sender_count() > 0)
 		return NULL;
-	return "No standby that has caught up takes early WAL. Turn \"pg_headway.early_send\" on there too.";
+	return "No synchronous standby takes early WAL. List a standby in \"synchronous_standby_names\", turn \"pg_headway.early_send\" on there too, and let it catch up.";
 }
 
 static bool
@@ -64,17 +62,17 @@ void
 early_send_init(void)
 {
 	DefineCustomBoolVariable("pg_headway.early_send",
-							 "Sends WAL to standbys while the primary is still flushing it.",
+							 "Sends WAL to synchronous standbys while the primary is still flushing it.",
 							 "Used between a primary and a standby that both have it on.",
 							 &early_send, false, PGC_SIGHUP, 0, NULL, NULL, NULL);
 	DefineCustomBoolVariable("pg_headway.hold_async_senders",
 							 "Gives asynchronous standbys and logical clients only what the synchronous quorum has flushed.",
 							 NULL, &hold_async_senders, false, PGC_SIGHUP, 0, NULL, NULL, NULL);
 	DefineCustomIntVariable("pg_headway.standby_protocol",
-							"The version of early send that a connecting standby speaks.",
+							"Has no effect.",
 							NULL, &standby_protocol, 0, 0, INT_MAX,
 							PGC_BACKEND, GUC_NO_SHOW_ALL | GUC_NOT_IN_SAMPLE | GUC_DISALLOW_IN_FILE,
-							check_standby_protocol, NULL, NULL);
+							NULL, NULL, NULL);
 
 	headway_require_free_hooks(wal_send_hooks, "sending WAL");
 	headway_require_free_hooks(wal_receive_hooks, "receiving WAL");
@@ -84,12 +82,15 @@ early_send_init(void)
 	wal_replay_hooks = &replay_hooks;
 
 	headway_register_status("early_send", "pg_headway.early_send", report_status);
-	sender_state_init();
+	mark_init();
+	senders_init();
 	sender_init();
 	hold_init();
+	withheld_init();
 	savings_init();
 	padding_init();
-	limit_init();
+	standby_wal_init();
+	targets_init();
 	receiver_init();
 	replay_init();
 }

@@ -7,6 +7,8 @@
 #include "messages.h"
 #include "port/pg_bswap.h"
 
+#define STATUS_SIGNATURE ((uint64) STANDBY_STATUS_MAGIC << 32 | EARLY_SEND_PROTOCOL)
+
 static uint64
 read_uint64(const char *bytes)
 {
@@ -91,19 +93,24 @@ stream_accept(Stream *stream, const Message *message)
 }
 
 void
-standby_status_encode(const StandbyStatus *status, char *body)
+standby_status_encode(const StandbyStatus *status, char *bytes)
 {
+	uint64		signature = pg_hton64(STATUS_SIGNATURE);
 	uint64		wal_end = pg_hton64(status->wal_end);
 
-	body[0] = (char) status->flags;
-	body[1] = (char) status->protection;
-	memcpy(body + 2, &wal_end, sizeof(wal_end));
+	memcpy(bytes, &signature, sizeof(signature));
+	bytes[8] = (char) status->flags;
+	bytes[9] = (char) status->protection;
+	memcpy(bytes + 10, &wal_end, sizeof(wal_end));
 }
 
-void
-standby_status_decode(const char *body, StandbyStatus *status)
+bool
+standby_status_decode(const char *bytes, size_t length, StandbyStatus *status)
 {
-	status->flags = body[0];
-	status->protection = body[1];
-	status->wal_end = read_uint64(body + 2);
+	if (length != STANDBY_STATUS_LENGTH || read_uint64(bytes) != STATUS_SIGNATURE)
+		return false;
+	status->flags = bytes[8];
+	status->protection = bytes[9];
+	status->wal_end = read_uint64(bytes + 10);
+	return true;
 }

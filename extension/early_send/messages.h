@@ -9,20 +9,27 @@
 #include "access/xlogdefs.h"
 #include "datatype/timestamp.h"
 
-#define EARLY_SEND_PROTOCOL		2
+#define EARLY_SEND_PROTOCOL		3
 
 #define MESSAGE_WAL				'w' /* PostgreSQL's own */
 #define MESSAGE_HELLO			'H'
 #define MESSAGE_EARLY			'e'
 #define MESSAGE_CONFIRM			'C'
-#define MESSAGE_STANDBY_STATUS	'S'
 
-#define HELLO_SENDS_EARLY		0x01
-#define STATUS_TAKES_EARLY		0x01
+#define HELLO_USES_EARLY		0x01	/* it, or a server above it */
+#define HELLO_OFFERS_EARLY		0x02	/* to this standby */
+#define HELLO_SET_MARK			0x04	/* see mark.h */
 
-/* The lengths of messages after their type. */
+#define STATUS_WANTS_EARLY		0x01	/* its setting is on */
+#define STATUS_READY			0x02	/* its files are made */
+#define STATUS_MARKED			0x04
+
+/* The length of a WAL message's header, after its type. */
 #define WAL_MESSAGE_HEADER		24
-#define STANDBY_STATUS_LENGTH	10
+
+/* A standby appends its status to PostgreSQL's own status updates. */
+#define STANDBY_STATUS_MAGIC	0x48575354
+#define STANDBY_STATUS_LENGTH	18
 
 /* A message from the upstream server. */
 typedef struct Message
@@ -91,8 +98,10 @@ early_bound(XLogRecPtr flushed, uint32 lead, uint32 segment_size)
 extern const char *message_parse(char type, const char *body, size_t length, Message *message);
 extern const char *stream_accept(Stream *stream, const Message *message);
 
-/* body has STANDBY_STATUS_LENGTH bytes. */
-extern void standby_status_encode(const StandbyStatus *status, char *body);
-extern void standby_status_decode(const char *body, StandbyStatus *status);
+/* bytes has room for STANDBY_STATUS_LENGTH. */
+extern void standby_status_encode(const StandbyStatus *status, char *bytes);
+
+/* Returns false, and changes nothing, unless the bytes are a status of this version. */
+extern bool standby_status_decode(const char *bytes, size_t length, StandbyStatus *status);
 
 #endif							/* EARLY_SEND_MESSAGES_H */

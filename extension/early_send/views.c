@@ -6,9 +6,9 @@
 
 #include "headway.h"
 
-#include "primary.h"
 #include "replication/walsender.h"
-#include "standby.h"
+#include "senders.h"
+#include "standby/standby.h"
 #include "utils/pg_lsn.h"
 #include "utils/timestamp.h"
 
@@ -32,7 +32,7 @@ headway_wal_senders(PG_FUNCTION_ARGS)
 		values[column++] = Int32GetDatum(sender.pid);
 		for (int counter = 0; counter < SENDER_COUNTERS; counter++)
 			values[column++] = counter_datum(&sender_counters_at(i)[counter]);
-		values[column++] = BoolGetDatum(sender.state == SENDER_EARLY);
+		values[column++] = BoolGetDatum(sender.agreed);
 		values[column++] = BoolGetDatum(sender.state == SENDER_HELD);
 		values[column++] = BoolGetDatum(sender.waiting);
 		nulls[column] = sender.protection == STANDBY_PROTECTION_UNKNOWN;
@@ -59,12 +59,12 @@ headway_wal_receiver(PG_FUNCTION_ARGS)
 	positions[0] = pg_atomic_read_u64(&receiver->synced);
 	positions[1] = pg_atomic_read_u64(&receiver->confirmed);
 	wal = standby_wal();
-	positions[3] = limit_of_replay(&wal);
+	positions[3] = needs_limit_file(&wal) || has_tail(&wal) ? Max(wal.confirmed, wal.put_back) : InvalidXLogRecPtr;
 
 	for (column = 0; column < lengthof(positions); column++)
 	{
 		values[column] = LSNGetDatum(positions[column]);
-		nulls[column] = positions[column] == InvalidXLogRecPtr || positions[column] == PG_UINT64_MAX;
+		nulls[column] = positions[column] == InvalidXLogRecPtr;
 	}
 	for (int counter = 0; counter < RECEIVER_COUNTERS; counter++)
 		values[column++] = counter_datum(&receiver_counters[counter]);

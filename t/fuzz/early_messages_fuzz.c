@@ -22,10 +22,12 @@ LLVMFuzzerTestOneInput(const uint8 *data, size_t size)
 		char	   *body = malloc(data[at]);
 		XLogRecPtr	was_confirmed = stream.confirmed;
 		Message		message;
+		StandbyStatus status;
 
 		memcpy(body, data + at + 2, data[at]);
 		if (message_parse(data[at + 1], body, data[at], &message) == NULL)
 			stream_accept(&stream, &message);
+		standby_status_decode(body, data[at], &status);
 		free(body);
 		if (stream.confirmed > stream.received || stream.confirmed < was_confirmed ||
 			stream.confirmed / SEGMENT != stream.received / SEGMENT)

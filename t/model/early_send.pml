@@ -6,9 +6,11 @@
  * WAL is a row of cells.  A commit is one cell, and the padding is one record of
  * several.  A cell also names the life of the primary that wrote it, so that two
  * versions of a position differ.  A standby syncs each cell as it arrives and
- * replays as far as it may.
+ * replays as far as it may.  Its cells from "confirmed" on lie in the segment while
+ * it has an upstream, and are its tail otherwise.
  *
- * Segments, the archive and a crash within a promotion are not modelled.
+ * Segments, restored segments, recovery targets and a crash within a promotion
+ * are not modelled.
  */
 #ifndef LEAD
 #define LEAD		1
@@ -243,13 +245,13 @@ inline connect(s, from)
 
 #define confirmable(s)		min(node[s].received, up(s).confirmed)
 
-/* Rule 8: at the first unconfirmed cell that differs, the rest is zeroed. */
+/* Rule 8: at the first unconfirmed cell that differs, the tail is cut. */
 inline receive(s)
 {
 	u = node[s].received;
 	if
 	:: node[s].wal[u] != up(s).wal[u] && u >= node[s].confirmed ->
-#ifdef NO_ZEROING
+#ifdef NO_CUTTING
 		disconnect_followers(s)
 #else
 		drop_wal(s, u)
@@ -373,7 +375,13 @@ end:
 	/* Rule 7: after a power cut the limit's file may hold an old value. */
 	:: d_step { node[s].role == STANDBY && node[s].confirmed > 0 && cuts < CUTS ->
 			cuts++; disconnect(s); disconnect_followers(s); node[s].confirmed = 0 }
-#ifdef NO_LIMIT
+#ifdef NO_DOUBT_OF_HISTORY
+	/* Rule 9: a history that merely reaches the archive is no reason to drop a tail. */
+	:: d_step { node[s].role == STANDBY && timelines > 1 && history[timelines - 1].parent == node[s].timeline &&
+			history[timelines - 1].fork >= node[s].confirmed -> drop_wal(s, history[timelines - 1].fork) }
+#endif
+#ifdef NO_SETTING_ASIDE
+	/* Rule 7: outside a stream, recovery replays whatever lies in the segment. */
 	:: d_step { node[s].role == STANDBY && node[s].upstream == NOBODY -> node[s].confirmed = node[s].length }
 #endif
 

@@ -82,7 +82,7 @@ sub wait_until_early
 {
 	my ($self, @standbys) = @_;
 	$self->wait_until(
-		"SELECT sends_early FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
+		"SELECT sends_early AND sync_priority > 0 FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
 		WHERE application_name = '" . $_->name . "'") for @standbys;
 	return;
 }

@@ -85,14 +85,18 @@ the_bound_never_falls_and_cuts_only_between_pages(void **state)
 static void
 a_status_is_read_as_it_was_written(void **state)
 {
-	StandbyStatus sent = {STATUS_TAKES_EARLY, 2, 0x0102};
+	StandbyStatus sent = {STATUS_WANTS_EARLY, 2, 0x0102};
 	StandbyStatus received;
 	char		body[STANDBY_STATUS_LENGTH];
 
 	standby_status_encode(&sent, body);
-	assert_memory_equal(body, "\1\2\0\0\0\0\0\0\1\2", sizeof(body));
-	standby_status_decode(body, &received);
+	assert_memory_equal(body, "HWST\0\0\0\3\1\2\0\0\0\0\0\0\1\2", sizeof(body));
+	assert_true(standby_status_decode(body, sizeof(body), &received));
 	assert_true(received.flags == sent.flags && received.protection == 2 && received.wal_end == 0x0102);
+
+	assert_false(standby_status_decode(body, sizeof(body) - 1, &received));
+	body[7]++;
+	assert_false(standby_status_decode(body, sizeof(body), &received));
 }
 
 static void
@@ -119,11 +123,11 @@ fields_are_read_in_network_order(void **state)
 	assert_int_equal(message.length, 2);
 	assert_non_null(message_parse(MESSAGE_EARLY, early, WAL_MESSAGE_HEADER - 1, &message));
 
-	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\2\1", 5, &message));
-	assert_int_equal(message.flags, HELLO_SENDS_EARLY);
-	assert_non_null(message_parse(MESSAGE_HELLO, "\0\0\0\2", 4, &message));
-	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\3anything", 12, &message));
-	assert_int_equal(message.version, 3);
+	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\3\2", 5, &message));
+	assert_int_equal(message.flags, HELLO_OFFERS_EARLY);
+	assert_non_null(message_parse(MESSAGE_HELLO, "\0\0\0\3", 4, &message));
+	assert_null(message_parse(MESSAGE_HELLO, "\0\0\0\4anything", 12, &message));
+	assert_int_equal(message.version, 4);
 }
 
 int

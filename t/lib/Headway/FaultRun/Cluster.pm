@@ -1,12 +1,13 @@
 # The cluster of the fault run, and what an operator does to it: three nodes under
-# ANY 1, one archive for all, a subscriber, and a base backup that recovers from
-# the archive.  Whatever goes wrong dies with a sentence that says so.
+# ANY 1, one archive for all, a subscriber, a consumer that polls by SQL, and a base
+# backup that recovers from the archive.  Whatever goes wrong dies with a sentence that says so.
 package Headway::FaultRun::Cluster;
 
 use strict;
 use warnings FATAL => 'all';
 
 use Exporter 'import';
+use File::Copy;
 use File::Path qw(rmtree);
 use Headway::FaultRun::Server;
 use Headway::Ledger;
@@ -56,7 +57,7 @@ sub new
 	my ($class, $label, $build) = @_;
 	my $self = bless { build => $build, archive => PostgreSQL::Test::Utils::tempdir(), holds => $build ne 'stock' && chance(0.5) }, $class;
 	my $archived = "$self->{archive}/%f";
-	my $restore = "test -f $archived && cp $archived %p";
+	my $restore = $self->{restore_command} = "test -f $archived && cp $archived %p";
 
 	# Standbys archive too, or stock's archive would lack what a dead primary had
 	# yet to copy.  The first copy of a file stays.
@@ -86,6 +87,7 @@ sub new
 
 sub primary { my ($self) = @_; return $self->{primary} }
 sub subscriber { my ($self) = @_; return $self->{subscriber} }
+sub restore_command { my ($self) = @_; return $self->{restore_command} }
 sub ledger { my ($self) = @_; return $self->{ledger} }
 sub is_stock { my ($self) = @_; return $self->{build} eq 'stock' }
 sub standbys { my ($self) = @_; return grep { $_ != $self->{primary} } @{ $self->{nodes} } }
@@ -206,6 +208,30 @@ sub reported_position
 	return $self->is_stock ? 'greatest(pg_last_wal_receive_lsn(), pg_last_wal_replay_lsn())' : 'pg_last_wal_receive_lsn()';
 }
 
+sub archive
+{
+	my ($self, $node, $name) = @_;
+	copy($node->data_dir . "/pg_wal/$name", "$self->{archive}/$name") or die "could not archive $name: $!\n";
+	return;
+}
+
+# Peeks up to the flushed position, and moves the slot there.  Under the hold
+# either call may time out.  Counts each row of scratch once, by its position.
+sub consume
+{
+	my ($self) = @_;
+	my $primary = $self->primary;
+	my $upto = $primary->query('SELECT pg_current_wal_flush_lsn()');
+	my $patience = "SET LOCAL statement_timeout = '" . ($self->{holds} ? '6s' : 0) . "'";
+	eval {
+		$self->{consumed}{$_} = 1 for split /\n/, $primary->query(
+			"$patience; SELECT lsn FROM pg_logical_slot_peek_changes('consumer', '$upto', NULL) WHERE data LIKE 'table public.scratch:%'");
+		$primary->query("$patience; SELECT pg_replication_slot_advance('consumer', '$upto')");
+		1;
+	} or $self->{holds} && $@ =~ /statement timeout|have not flushed/ or die $@;
+	return;
+}
+
 sub has_archived
 {
 	my ($self, $name) = @_;
@@ -243,6 +269,8 @@ sub subscribe
 
 	# A former primary that needed no rewind still has the slot.
 	$primary->query('SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots');
+	$primary->query("SELECT pg_create_logical_replication_slot('$_', 'test_decoding')") for qw(consumer witness);
+	$self->{consumed} = {};
 	$subscriber->query("CREATE SUBSCRIPTION ledger CONNECTION '" . $primary->connstr
 		  . " dbname=postgres' PUBLICATION ledger WITH (copy_data = false, synchronous_commit = " . one_of(qw(off on)) . ')');
 	$self->{publisher} = $primary;

@@ -10,7 +10,7 @@ use Headway::FaultRun::Cluster;
 use Headway::Wait;
 use PostgreSQL::Test::Utils;
 
-our @EXPORT = qw(check_nodes check_subscriber check_archive check_logs check_pages);
+our @EXPORT = qw(check_nodes check_consumer check_subscriber check_archive check_logs check_pages);
 
 sub _check_equal
 {
@@ -28,6 +28,19 @@ sub check_nodes
 	die $cluster->primary->name . ": $problems\n" if $problems;
 	$cluster->wait_for_standbys;
 	_check_equal($cluster, $_, @tables, 'scratch') for $cluster->standbys;
+	return;
+}
+
+# The consumer has got every change that a slot which never skips has.
+sub check_consumer
+{
+	my ($cluster) = @_;
+	return if $cluster->{publisher} != $cluster->primary;
+	my @changes = split /\n/, $cluster->primary->query(
+		"SELECT lsn FROM pg_logical_slot_get_changes('witness', '" . $cluster->flush_marker . "', NULL) WHERE data LIKE 'table public.scratch:%'");
+	$cluster->consume;
+	my @missed = grep { !$cluster->{consumed}{$_} } @changes;
+	die "the consumer never got the changes at @missed\n" if @missed;
 	return;
 }
 

@@ -86,6 +86,10 @@ my %mishaps = (
 		$self->_cut_power($cluster->subscriber);
 		$cluster->subscriber->start;
 	},
+	'the consumer peeks and advances' => sub {
+		my ($self, $cluster) = @_;
+		$cluster->consume;
+	},
 	'a checkpoint and a restartpoint' => sub {
 		my ($self, $cluster) = @_;
 		$_->query('CHECKPOINT') for $cluster->primary, $self->{steady};
@@ -157,6 +161,9 @@ sub _cut_primary
 {
 	my ($self, %options) = @_;
 	my $primary = $self->{cluster}->primary;
+
+	# A vacuum may have emptied the session's caches, which it could not fill without power.
+	$primary->position('pg_current_wal_insert_lsn()') if $options{stalled};
 	$primary->power_off;
 	$self->{inserted} = $primary->position('pg_current_wal_insert_lsn()');
 	$self->{flushed} = $self->_flushed($primary);
@@ -175,10 +182,13 @@ sub _die_during
 {
 	my ($skip, @statements) = @_;
 	return sub {
-		my ($self, $cluster) = @_;
+		my ($self, $cluster, $targets) = @_;
 		$cluster->ledger->stop;
 		$cluster->ledger->wait_until_settled($cluster->primary);
 		$cluster->primary->query($_) for 'INSERT INTO scratch VALUES (1)', 'CHECKPOINT';
+
+		# These name the first commit among the statements.
+		@$targets{qw(time xid)} = split /\|/, $cluster->primary->query('SELECT now(), pg_snapshot_xmax(pg_current_snapshot())') if $targets;
 		$self->_stall($skip && 1 + int rand $skip, @statements);
 		$self->_cut_primary(stalled => 1);
 	};
@@ -196,6 +206,13 @@ my %ends = (
 		$self->_stall(0);
 		$self->_cut_primary(stalled => 1);
 	},
+	'the consumer polls while the links are lost' => sub {
+		my ($self, $cluster) = @_;
+		$cluster->link_to($_)->cut for $cluster->standbys;
+		$cluster->primary->query("INSERT INTO scratch VALUES (5)");
+		$cluster->consume;
+		$self->_cut_primary;
+	},
 	'commits return after the links are lost' => sub {
 		my ($self, $cluster) = @_;
 		$self->_stall(0);
@@ -212,6 +229,12 @@ my %ends = (
 	'the primary dies in a checkpoint' => _die_during(0, 'CHECKPOINT'),
 	'the primary dies in a vacuum' => _die_during(0, 'DELETE FROM scratch', 'VACUUM (TRUNCATE off) scratch'),
 	'the primary dies in a long record' => _die_during(3, "SELECT pg_logical_emit_message(false, 'long', repeat('x', 4500000))"),
+	'the primary dies after a restore point' => sub {
+		my ($self, $cluster) = @_;
+		my %targets = (name => "point $self->{seed}");
+		_die_during(0, "SELECT pg_create_restore_point('$targets{name}')", 'INSERT INTO scratch VALUES (4)')->($self, $cluster, \%targets);
+		$self->{targets} = \%targets;
+	},
 	"the primary's WAL disk fills" => sub {
 		my ($self, $cluster) = @_;
 		my $primary = $cluster->primary;
@@ -235,12 +258,39 @@ my %ends = (
 		$self->_cut_power($cluster->primary);
 	});
 
+my %bad_starts = (
+	"a standby's start is stopped" => sub {
+		my ($self, $cluster, $node) = @_;
+		my $restore = $node->setting('restore_command');
+		my $asked = $node->basedir . '/asked';
+		unlink $asked;
+		$node->change(restore_command => "touch $asked; sleep 60");
+		my $start = $node->start_in_background;
+		wait_for('restore_command', sub { -e $asked });
+		$node->run(qw(pg_ctl stop -m fast -D), $node->data_dir);
+		$start->finish;
+		$node->change(restore_command => $restore);
+	},
+	"a standby's start fails" => sub {
+		my ($self, $cluster, $node) = @_;
+		eval { $cluster->start($node, recovery_target_timeline => 999); 1 } and die $node->name . " starts for a timeline that does not exist\n";
+		$node->change(recovery_target_timeline => 'latest');
+	},
+	"a standby's start loses power" => sub {
+		my ($self, $cluster, $node) = @_;
+		$node->inject_fault(path => 'pg_wal*', on => 'sync', action => 'cut', skip => int rand 8);
+		my $start = $node->start_in_background;
+		wait_for('the cut, or the start', sub { $node->faults_fired || !$start->pumpable });
+		$self->_cut_power($node);
+		$start->finish;
+	});
+
 # Ends the primary, and perhaps restarts standbys while it is down.
 sub _end_primary
 {
 	my ($self) = @_;
 	my $cluster = $self->{cluster};
-	delete @$self{qw(inserted flushed flushed_is_exact)};
+	delete @$self{qw(inserted flushed flushed_is_exact targets)};
 	$self->{timeline} = $cluster->primary->timeline;
 
 	# A session's first use of these may write, which never ends once the power is off.
@@ -262,6 +312,12 @@ sub _end_primary
 			$self->_tell('a standby restarts cleanly');
 			$standby->clear_faults;
 			$standby->stop;
+			$cluster->start($standby);
+		}
+		elsif (chance(0.2))
+		{
+			$self->_cut_power($standby);
+			$self->_take_one_of(\%bad_starts, $standby);
 			$cluster->start($standby);
 		}
 		$standby->clear_faults if $standby == $self->{unlucky};
@@ -400,6 +456,50 @@ sub _let_deposed_primary_run
 	return;
 }
 
+# Starts the node with a target at the round's last commit or restore point,
+# which its WAL may have or not.  Then takes the target away.
+sub _try_target
+{
+	my ($self, $node) = @_;
+	my $cluster = $self->{cluster};
+	my $end = $node->position($cluster->reported_position);
+	my %targets = (%{ $self->{targets} // {} }, lsn => sprintf '%X/%X', $end >> 32, $end % 2**32);
+	my $kind = one_of(sort keys %targets);
+	$self->_tell("a recovery target by $kind is set, and removed");
+	chance(0.5) ? $node->stop : $self->_cut_power($node);
+	$cluster->start($node, "recovery_target_$kind" => $targets{$kind});
+	$node->wait_until(
+		"SELECT wait_event IN ('RecoveryRetrieveRetryInterval', 'RecoveryPause') FROM pg_stat_activity WHERE backend_type = 'startup'",
+		'reach the target, or run out of WAL');
+	die $node->name . " has all WAL, and does not reach its target by $kind\n"
+	  if $kind ne 'lsn' && $end >= $self->{inserted} && $node->query('SELECT pg_get_wal_replay_pause_state()') ne 'paused';
+	chance(0.5) ? $node->stop : $self->_cut_power($node);
+	$node->forget("recovery_target_$kind");
+	$cluster->start($node);
+	return;
+}
+
+# The loser is promoted first, and only its history reaches the winner, as through an archive.
+sub _show_foreign_history
+{
+	my ($self, $winner, $loser) = @_;
+	my $cluster = $self->{cluster};
+	$self->_tell('the history of a wrong promotion reaches the winner');
+	$loser->change(archive_command => '');
+	$loser->wait_until("SELECT current_setting('archive_command') = ''");
+	_promote($loser);
+	$loser->wait_until('SELECT NOT pg_is_in_recovery()', 'be promoted');
+	my $history = $loser->timeline . '.history';
+	$self->_cut_power($loser);
+	$cluster->archive($loser, $history);
+
+	my $restore = $winner->setting('restore_command');
+	$winner->change(restore_command => $cluster->restore_command);
+	wait_for('the history', sub { -e $winner->data_dir . "/pg_wal/$history" });
+	$winner->change(restore_command => $restore);
+	return;
+}
+
 sub _fail_over
 {
 	my ($self) = @_;
@@ -416,9 +516,17 @@ sub _fail_over
 		($winner, $loser) = ($loser, $winner);
 	}
 	$cluster->link_to($loser)->cut;
+	$cluster->link_to($winner)->cut;
+	$self->_try_target($winner) if chance($self->{targets} ? 0.8 : 0.15);
+
+	# On stock too, a history that forks at or after the end of WAL is followed.
+	my $loser_is_wrong = $loser->position($cluster->reported_position) + 200 < $winner->position($cluster->reported_position)
+	  && $ends_in_one_segment
+	  && chance(0.6);
+	$self->_show_foreign_history($winner, $loser) if $loser_is_wrong;
 
 	# This stays on the timeline, so pg_rewind cannot tell the two histories apart.
-	my $without_signal = $ends_in_one_segment && chance(0.15);
+	my $without_signal = $ends_in_one_segment && !$loser_is_wrong && chance(0.15);
 	if ($without_signal)
 	{
 		$self->_tell('a start without standby.signal promotes');
@@ -436,7 +544,7 @@ sub _fail_over
 	}
 
 	$cluster->{primary} = $winner;
-	$cluster->follow($loser, $winner);
+	$loser_is_wrong ? $cluster->rebuild($loser) : $cluster->follow($loser, $winner);
 	$winner->query('CHECKPOINT') if chance(0.5);
 	$cluster->ledger->start($winner, clients => 1) if chance(0.3);
 	$self->_tell($without_signal ? 'the deposed primary is rebuilt' : 'the deposed primary is rewound');

@@ -54,6 +54,13 @@ sub change
 	return;
 }
 
+sub forget
+{
+	my ($self, $name) = @_;
+	delete $self->{_settings}{$name};
+	return;
+}
+
 # Starts the server, or dies with the reason why it does not.
 sub start
 {

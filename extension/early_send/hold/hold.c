@@ -10,9 +10,10 @@
 #include "headway.h"
 
 #include "access/xlog.h"
+#include "hold.h"
 #include "libpq/libpq.h"
 #include "miscadmin.h"
-#include "primary.h"
+#include "postmaster/interrupt.h"
 #include "replication/slot.h"
 #include "replication/syncrep.h"
 #include "replication/walsender.h"
@@ -27,7 +28,7 @@
 /* Nobody wakes a held sender when the quorum comes to wait for it, so it looks this often. */
 #define RECHECK_MS				100
 
-/* A stalled quorum delays a shutdown, or a call of an SQL function, by this much. */
+/* A stalled quorum delays a shutdown by this much, and an absent one an SQL function. */
 #define PATIENCE_MS				5000
 
 static uint32 shutdown_wait_event;
@@ -43,17 +44,6 @@ static bool
 hold_is_on(void)
 {
 	return hold_async_senders && quorum_is_defined() && !RecoveryInProgress();
-}
-
-static XLogRecPtr
-quorum_flushed(void)
-{
-	XLogRecPtr	position;
-
-	LWLockAcquire(SyncRepLock, LW_SHARED);
-	position = WalSndCtl->lsn[SYNC_REP_WAIT_FLUSH];
-	LWLockRelease(SyncRepLock);
-	return position;
 }
 
 /* Does synchronous_standby_names match the client of the walsender at this index? */
@@ -80,19 +70,18 @@ end_of_patience(void)
 	return TimestampTzPlusMilliseconds(GetCurrentTimestamp(), PATIENCE_MS);
 }
 
-/*
- * Waits for the quorum to flush up to a position, but not past the deadline,
- * nor if it lacks members.  Returns how far it has flushed.
- */
-static XLogRecPtr
-await_quorum(XLogRecPtr position, TimestampTz deadline, uint32 wait_event)
+static void
+nap(uint32 wait_event)
 {
-	while (quorum_flushed() < position && quorum_is_connected() && GetCurrentTimestamp() < deadline)
+	CHECK_FOR_INTERRUPTS();
+	WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, 1, wait_event);
+
+	/* The operator may end the wait by changing the quorum, or the hold. */
+	if (ConfigReloadPending)
 	{
-		CHECK_FOR_INTERRUPTS();
-		WaitLatch(NULL, WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, 1, wait_event);
+		ConfigReloadPending = false;
+		ProcessConfigFile(PGC_SIGHUP);
 	}
-	return quorum_flushed();
 }
 
 /* Does a candidate decode from a failover slot, which waits for synchronized_standby_slots? */
@@ -128,14 +117,6 @@ may_sync_table_of_candidate(void)
 	return false;
 }
 
-static bool
-serves_base_backup(void)
-{
-	return strcmp(application_name, "pg_basebackup") == 0 ||
-		(MyReplicationSlot != NULL && MyReplicationSlot->data.persistency == RS_TEMPORARY &&
-		 strncmp(NameStr(MyReplicationSlot->data.name), "pg_basebackup_", strlen("pg_basebackup_")) == 0);
-}
-
 /*
  * The quorum waits for its candidates, and for whatever one of those waits for:
  * a subscriber for the workers that synchronize its tables, and for the
@@ -148,25 +129,20 @@ quorum_waits_for_me(void)
 		return true;
 	if (MyWalSnd->kind == REPLICATION_KIND_LOGICAL)
 		return may_sync_table_of_candidate();
-	return serves_base_backup() ||
+	return sender_serves_base_backup() ||
 		(MyReplicationSlot != NULL && SlotExistsInSyncStandbySlots(NameStr(MyReplicationSlot->data.name)) &&
 		 candidate_has_failover_slot());
 }
 
 /*
- * Has core decide whether this walsender is a candidate.  It has not yet if
- * the walsender began on a standby, or is still creating its slot.
+ * Sets this walsender's priority.  Core has not done so if the walsender
+ * started before the promotion, or is still creating its slot.
  */
 void
 hold_refresh_priority(void)
 {
-	bool		was_cascading = am_cascading_walsender;
-
-	if (MyWalSnd->sync_standby_priority > 0 || !hold_is_on())
-		return;
-	am_cascading_walsender = false;
-	SyncRepInitConfig();
-	am_cascading_walsender = was_cascading;
+	if (MyWalSnd->sync_standby_priority == 0 && hold_is_on())
+		SyncRepInitConfig();
 }
 
 /* A clean stop hands physical standbys everything, so that a switchover loses nothing. */
@@ -176,38 +152,51 @@ hold_applies_to_sender(bool stopping)
 	return hold_is_on() && !(stopping && MyWalSnd->kind == REPLICATION_KIND_PHYSICAL) && !quorum_waits_for_me();
 }
 
-/* Holds this walsender, and returns how much of the flushed WAL it may send. */
+/* Returns how much of the flushed WAL this walsender may send, given how much it has sent. */
 XLogRecPtr
-hold_back(XLogRecPtr flushed)
+hold_back(XLogRecPtr sent, XLogRecPtr flushed)
 {
 	Sender	   *self = sender_attach();
 	XLogRecPtr	quorum;
 
 	/* Set before the quorum is read, or its next advance could go unnoticed. */
-	sender_set_state(SENDER_HELD);
+	Assert(self->state == SENDER_HELD);
 	self->waiting = true;
 	quorum = quorum_flushed();
 	self->waiting = quorum < flushed;
 	if (self->waiting)
 		sender_check_again_in(RECHECK_MS);
+	if (self->waiting && sent >= quorum && MyReplicationSlot == NULL)
+		withheld_note(sent, flushed);
 	return Min(quorum, flushed);
 }
 
-/*
- * At shutdown core has a logical walsender decode all WAL, and would wait for
- * ever.  This gives the quorum a moment, and exits if it still lacks some.
- */
+/* A logical client may report a position that it has heard of elsewhere.  Its slot must not skip what is withheld. */
+XLogRecPtr
+hold_cap_position(XLogRecPtr reported)
+{
+	XLogRecPtr	quorum = quorum_flushed();
+
+	return Min(reported, Max(quorum, MyWalSnd->sentPtr));
+}
+
+/* At shutdown: gives a connected quorum a moment to flush all WAL. */
 void
-hold_end_logical_stream(XLogRecPtr wanted, XLogRecPtr flushed)
+hold_await_quorum_for_stop(XLogRecPtr flushed)
 {
 	static TimestampTz deadline = 0;
 
 	if (deadline == 0)
 		deadline = end_of_patience();
-	if (await_quorum(flushed, deadline, shutdown_wait_event) >= Min(wanted, flushed))
-		return;
+	while (hold_is_on() && quorum_flushed() < flushed && quorum_is_connected() && GetCurrentTimestamp() < deadline)
+		nap(shutdown_wait_event);
+}
 
-	ereport(LOG, errmsg("ending logical replication for shutdown, without the WAL that no synchronous standby has flushed"));
+/* Exits a logical walsender that is stopping, and may not send the rest. */
+void
+hold_end_logical_stream(void)
+{
+	ereport(LOG, errmsg("ending logical replication for shutdown, without the WAL that a failover could take back"));
 	pq_flush_if_writable();
 	whereToSendOutput = DestNone;
 	proc_exit(0);
@@ -217,18 +206,35 @@ hold_end_logical_stream(XLogRecPtr wanted, XLogRecPtr flushed)
  * The SQL functions acknowledge nothing, so the quorum never waits for them.
  * They wait for it, so that a call decodes all that is flushed, as on stock:
  * also a checkpoint or a local commit, which did not wait for a standby.
+ *
+ * A caller that peeks, or names a position, moves its slot on the belief that
+ * it has seen everything.  So such a call must reach its end or fail.
  */
 XLogRecPtr
-hold_decoding_limit(XLogRecPtr upto_lsn)
+hold_decoding_limit(XLogRecPtr wanted, bool must_reach)
 {
-	XLogRecPtr	wanted;
+	TimestampTz deadline = end_of_patience();
 
-	if (!hold_is_on())
-		return PG_UINT64_MAX;
-	wanted = GetFlushRecPtr(NULL);
-	if (!XLogRecPtrIsInvalid(upto_lsn))
-		wanted = Min(wanted, upto_lsn);
-	return await_quorum(wanted, end_of_patience(), decoding_wait_event);
+	while (hold_is_on())
+	{
+		XLogRecPtr	quorum = quorum_flushed();
+		bool		is_connected = quorum_is_connected();
+
+		if (quorum >= wanted)
+			return quorum;
+		if (!must_reach && (!is_connected || GetCurrentTimestamp() >= deadline))
+			return quorum;
+		if (must_reach && is_connected)
+			deadline = end_of_patience();
+		else if (must_reach && GetCurrentTimestamp() >= deadline)
+			ereport(ERROR,
+					errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+					errmsg("cannot decode WAL up to %X/%X, which the synchronous standbys have not flushed", LSN_FORMAT_ARGS(wanted)),
+					errdetail("\"%s\" is on, and too few synchronous standbys are connected. The slot has not moved.", "pg_headway.hold_async_senders"),
+					errhint("Try again when they are back."));
+		nap(decoding_wait_event);
+	}
+	return PG_UINT64_MAX;
 }
 
 /* Wakes the held senders after a candidate's reply, which may have advanced the quorum. */
@@ -251,6 +257,11 @@ report_status(StringInfo detail)
 		appendStringInfoString(detail, "A standby has no quorum. The setting takes effect when it is promoted.");
 	else if (!quorum_is_defined())
 		appendStringInfoString(detail, "There is no quorum to wait for. Set \"synchronous_standby_names\".");
+	else if (!quorum_is_connected())
+	{
+		appendStringInfoString(detail, "Too few synchronous standbys are connected, so asynchronous clients get no WAL. Bring the standbys back.");
+		return true;
+	}
 	return detail->len == 0;
 }
 

@@ -87,7 +87,7 @@ release_snapshot_for_promotion(void)
 {
 	StandbyWal	wal = standby_wal();
 
-	if (wal.state == LIMIT_NONE || wal.end <= wal.confirmed || session_reads_table())
+	if (standby_wal_end(&wal) <= wal.confirmed || session_reads_table())
 		return;
 	if (released_in == InvalidLocalTransactionId)
 	{
@@ -95,6 +95,5 @@ release_snapshot_for_promotion(void)
 		ExecutorCheckPerms_hook = check_snapshot;
 	}
 	released_in = MyProc->vxid.lxid;
-	InvalidateCatalogSnapshot();
-	MyProc->xmin = InvalidTransactionId;
+	WithdrawSnapshotXmin();
 }

@@ -1,6 +1,6 @@
 /*
- * sender_state.c
- *		Each walsender's state and counters, which other processes see.
+ * senders.c
+ *		The table of senders.h.
  */
 #include "postgres.h"
 
@@ -9,11 +9,13 @@
 #include "common/hashfn.h"
 #include "libpq/libpq-be.h"
 #include "miscadmin.h"
-#include "primary.h"
+#include "replication/slot.h"
 #include "replication/walsender.h"
 #include "replication/walsender_private.h"
+#include "senders.h"
 #include "storage/ipc.h"
 #include "storage/proc.h"
+#include "utils/guc.h"
 #include "utils/timeout.h"
 
 typedef struct Senders
@@ -26,19 +28,12 @@ static Senders *shared;
 static Counter *counters;
 static Sender *self = NULL;
 
-static StandbyProtection
-protection_at(int index)
-{
-	return sender_at(index)->protection;
-}
-
 void
-sender_state_init(void)
+senders_init(void)
 {
 	headway_reserve_memory("pg_headway WAL senders", (void *) &shared,
 						   offsetof(Senders, senders) + max_wal_senders * sizeof(Sender), NULL);
 	headway_reserve_counters("pg_headway WAL sender counters", &counters, max_wal_senders * SENDER_COUNTERS);
-	headway_standby_protection = protection_at;
 }
 
 Sender *
@@ -60,10 +55,7 @@ early_sender_count(void)
 	return (int) pg_atomic_read_u32(&shared->early_count);
 }
 
-/*
- * The one place where a walsender's state changes.  If the padding flag cannot
- * be made, a sender that asks for SENDER_EARLY gets SENDER_PLAIN.
- */
+/* The one place where a walsender's state changes. */
 void
 sender_set_state(SenderState state)
 {
@@ -73,26 +65,20 @@ sender_set_state(SenderState state)
 	Assert(state != SENDER_EARLY || !am_cascading_walsender);
 	Assert(state != SENDER_PASSING || am_cascading_walsender);
 
-	if (self->state == SENDER_EARLY)
-	{
-		pg_atomic_fetch_sub_u32(&shared->early_count, 1);
-		padding_flag_release(self->early_end);
-	}
-	else if (state == SENDER_EARLY)
-	{
-		if (padding_flag_acquire())
-			pg_atomic_fetch_add_u32(&shared->early_count, 1);
-		else
-			state = SENDER_PLAIN;
-	}
-	self->eager = self->waiting = false;
+	if (self->state == SENDER_EARLY || state == SENDER_EARLY)
+		pg_atomic_fetch_add_u32(&shared->early_count, state == SENDER_EARLY ? 1 : -1);
+	self->waiting = false;
 	self->state = state;
+
+	/* A request to send must either see the new state, or be seen by us. */
+	pg_memory_barrier();
 }
 
 static void
 detach(int code, Datum argument)
 {
 	sender_set_state(SENDER_UNUSED);
+	self->agreed = false;
 	self->protection = STANDBY_PROTECTION_UNKNOWN;
 }
 
@@ -146,4 +132,13 @@ sender_check_again_in(int milliseconds)
 		timer = RegisterTimeout(USER_TIMEOUT, on_timer);
 	if (!get_timeout_active(timer))
 		enable_timeout_after(timer, milliseconds);
+}
+
+/* Is this the WAL stream of pg_basebackup? */
+bool
+sender_serves_base_backup(void)
+{
+	return strcmp(application_name, "pg_basebackup") == 0 ||
+		(MyReplicationSlot != NULL && MyReplicationSlot->data.persistency == RS_TEMPORARY &&
+		 strncmp(NameStr(MyReplicationSlot->data.name), "pg_basebackup_", strlen("pg_basebackup_")) == 0);
 }

@@ -7,6 +7,7 @@
 
 #include "headway.h"
 
+#include "../mark.h"
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xlogrecovery.h"
@@ -38,7 +39,7 @@ hide_unconfirmed_wal(const char *path, int fd, off_t offset, char *data, Size le
 	XLogRecPtr	limit;
 	Size		confirmed;
 
-	if (standby_wal().state == LIMIT_NONE || separator == NULL || !IsXLogFileName(separator + 1))
+	if (!is_marked() || !RecoveryInProgress() || separator == NULL || !IsXLogFileName(separator + 1))
 		return;
 	XLogFromFileName(separator + 1, &timeline, &segment, wal_segment_size);
 	start = segment * wal_segment_size + offset;

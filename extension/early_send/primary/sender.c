@@ -7,6 +7,9 @@
 
 #include "headway.h"
 
+#include "../hold/hold.h"
+#include "../mark.h"
+#include "../standby/standby.h"
 #include "access/xlog.h"
 #include "libpq/libpq.h"
 #include "port/pg_bswap.h"
@@ -14,8 +17,7 @@
 #include "replication/slot.h"
 #include "replication/walsender.h"
 #include "replication/walsender_private.h"
-#include "standby.h"
-#include "utils/timestamp.h"
+#include "storage/ipc.h"
 
 /* A large transaction's WAL is sent ahead in pieces of this size. */
 #define EARLY_PIECE_BYTES ((XLogRecPtr) 128 * 1024)
@@ -25,49 +27,48 @@
  * so a sender that owes a confirmation also looks by a timer.  That is urgent
  * only where commits may be waiting.
  */
-#define EAGER_CHECK_MS 5
+#define URGENT_CHECK_MS 5
 #define CHECK_MS 100
 
-/* A standby takes its primary for gone when no confirmation has come for so long. */
-#define CATCH_UP_AFTER_MS 500
-
-#define FEW_STANDBYS 3
 #define NO_HELLO_SENT (-1)
 
 /* What this walsender knows about its client. */
 typedef struct Client
 {
 	int			hello_sent;		/* the flags of the last greeting */
-	bool		has_answered;	/* it has sent its status */
+	bool		has_status;		/* it is a standby of this release */
 	StandbyStatus status;
 	TimeLineID	timeline;		/* that is being streamed */
 	XLogRecPtr	flushed;		/* what the next message may confirm */
 	XLogRecPtr	confirmed;		/* what it has been told is flushed */
-	bool		was_passed;		/* its unconfirmed WAL is a standby's own */
-	uint64		generation;		/* of that WAL */
 	XLogRecPtr	owed_to_slot;	/* acknowledged, but not yet flushed here */
 } Client;
 
 static Client client = {.hello_sent = NO_HELLO_SENT};
 
-/* WAL up to here is worth sending early. */
-static pg_atomic_uint64 *requested;
+typedef struct Requests
+{
+	pg_atomic_uint64 wanted;	/* WAL up to here is worth sending early */
+	pg_atomic_uint64 switch_end;	/* of the last segment switch */
+} Requests;
+
+static Requests *requests;
 
 void
 sender_init(void)
 {
-	headway_reserve_memory("pg_headway requested WAL", (void *) &requested, sizeof(*requested), NULL);
+	headway_reserve_memory("pg_headway requested WAL", (void *) &requests, sizeof(Requests), NULL);
 }
 
-/* Any process: has the eager senders send WAL up to the position. */
+/* Any process: has the early senders send WAL up to the position. */
 static void
 request_sending(XLogRecPtr position)
 {
-	if (early_sender_count() == 0 || position <= pg_atomic_read_u64(requested))
+	if (early_sender_count() == 0 || position <= pg_atomic_read_u64(&requests->wanted))
 		return;
-	pg_atomic_monotonic_advance_u64(requested, position);
+	pg_atomic_monotonic_advance_u64(&requests->wanted, position);
 	for (int i = 0; i < max_wal_senders; i++)
-		if (sender_at(i)->eager)
+		if (sender_at(i)->state == SENDER_EARLY)
 			sender_wake(sender_at(i));
 }
 
@@ -78,35 +79,47 @@ page_filled(XLogRecPtr start, XLogRecPtr end)
 		request_sending(end - end % XLOG_BLCKSZ);
 }
 
-/*
- * Commits wait only for synchronous candidates, so those are woken for each
- * flush.  The others send early when they happen to be awake, which costs no
- * extra message.  If there is no candidate and they are few, the first of them
- * is woken like one.
- */
-static bool
-should_be_eager(const Sender *self)
+static void
+note_switch(XLogRecPtr end)
 {
-	if (MyWalSnd->sync_standby_priority > 0)
-		return true;
-	if (early_sender_count() > FEW_STANDBYS)
-		return false;
-	for (int i = 0; i < max_wal_senders; i++)
-		if (sender_at(i)->state == SENDER_EARLY && sender_at(i) != self &&
-			(sender_at(i) < self || WalSndCtl->walsnds[i].sync_standby_priority > 0))
-			return false;
-	return true;
+	pg_atomic_write_u64(&requests->switch_end, end);
 }
 
-/* Greets a standby of this release, and again whenever the offer changes. */
 static void
-greet(bool offers_early)
+release_flag_at_exit(int code, Datum argument)
+{
+	if (sender_attach()->state == SENDER_EARLY)
+		padding_flag_release(sender_attach()->early_end);
+}
+
+/* Changes the state, and holds the padding flag while it is SENDER_EARLY.  Without the flag it is SENDER_PLAIN. */
+static void
+enter_state(Sender *self, SenderState state)
+{
+	static bool releases_at_exit = false;
+
+	if (state == self->state)
+		return;
+	if (self->state == SENDER_EARLY)
+		padding_flag_release(self->early_end);
+	else if (state == SENDER_EARLY && !padding_flag_acquire())
+		state = SENDER_PLAIN;
+	sender_set_state(state);
+	if (!releases_at_exit)
+		before_shmem_exit(release_flag_at_exit, 0);
+	releases_at_exit = true;
+}
+
+/* Greets a standby of this release, and again whenever the flags change. */
+static void
+greet(bool offers_early, bool is_candidate)
 {
 	uint32		version = pg_hton32(EARLY_SEND_PROTOCOL);
 	char		message[1 + sizeof(version) + 1] = {MESSAGE_HELLO};
-	int			flags = offers_early ? HELLO_SENDS_EARLY : 0;
+	int			flags = (cluster_uses_early_send() ? HELLO_USES_EARLY : 0) | (offers_early ? HELLO_OFFERS_EARLY : 0) |
+		(offers_early || (is_candidate && is_marked()) ? HELLO_SET_MARK : 0);
 
-	if (standby_protocol != EARLY_SEND_PROTOCOL || flags == client.hello_sent)
+	if (!client.has_status || flags == client.hello_sent)
 		return;
 	memcpy(message + 1, &version, sizeof(version));
 	message[1 + sizeof(version)] = (char) flags;
@@ -127,71 +140,21 @@ send_confirmation(XLogRecPtr position)
 
 /* On a primary: waits until the WAL that is worth sending is in wal_buffers, and returns its end. */
 static XLogRecPtr
-plan_early(Sender *self, XLogRecPtr flushed)
+plan_early(XLogRecPtr flushed)
 {
-	XLogRecPtr	wanted;
+	XLogRecPtr	wanted = Min(pg_atomic_read_u64(&requests->wanted), early_bound(flushed, early_lead(), wal_segment_size));
 
-	/* A request must either see that this sender is eager, or be seen here. */
-	self->eager = should_be_eager(self);
-	pg_memory_barrier();
-	wanted = Min(pg_atomic_read_u64(requested), early_bound(flushed, early_lead(), wal_segment_size));
 	if (wanted <= flushed)
 		return flushed;
 	WaitXLogInsertionsToFinish(wanted);
-	return wanted;
-}
 
-/*
- * On a standby whose primary is gone: passes unconfirmed WAL on, so that a
- * follower can catch up before it is promoted.  Returns how far to send.
- *
- * A follower that has as much WAL gets none.  Where the two differ, the longer
- * has every acknowledged commit, so the shorter must not replace it.
- */
-static XLogRecPtr
-plan_catch_up(void)
-{
-	static XLogRecPtr stuck_at = InvalidXLogRecPtr;
-	static TimestampTz stuck_since = 0;
-	StandbyWal	wal = standby_wal();
-	bool		passes = wal.state != LIMIT_NONE && wal.timeline == client.timeline &&
-		wal.end > Max(wal.confirmed, client.status.wal_end);
-
-	if (passes && wal.confirmed != stuck_at)
-	{
-		stuck_at = wal.confirmed;
-		stuck_since = GetCurrentTimestamp();
-	}
-	if (passes && !TimestampDifferenceExceeds(stuck_since, GetCurrentTimestamp(), CATCH_UP_AFTER_MS))
-	{
-		passes = false;
-		sender_check_again_in(CHECK_MS);
-	}
-	sender_set_state(passes ? SENDER_PASSING : SENDER_PLAIN);
-	if (!passes)
-		return client.flushed;
-
-	if (!client.was_passed)
-		client.generation = wal.generation;
-	client.was_passed = true;
-	client.flushed = Max(client.flushed, wal.confirmed);
-	return wal.end;
-}
-
-/*
- * If this standby has dropped WAL that it had passed on, a confirmation would
- * vouch for the wrong bytes.  On a new connection the follower gets them all
- * again, and compares.
- */
-static void
-check_passed_wal(const Sender *self)
-{
-	client.was_passed &= client.confirmed < self->early_end;
-	if (client.was_passed && standby_wal().generation != client.generation)
-		ereport(ERROR,
-				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
-				errmsg("this standby has replaced unconfirmed WAL that it had passed on"),
-				errhint("No action is needed: the follower reconnects by itself."));
+	/*
+	 * A standby that replayed an unconfirmed switch would begin its timeline
+	 * in the next segment, and nobody would archive this one.  After the wait
+	 * above, any switch before wanted has been noted.
+	 */
+	pg_read_barrier();
+	return flushed < pg_atomic_read_u64(&requests->switch_end) ? flushed : wanted;
 }
 
 /* Moves the slot to a position that the standby acknowledged before it was flushed here. */
@@ -212,14 +175,16 @@ plan_physical(XLogRecPtr sent, XLogRecPtr flushed, TimeLineID timeline, bool his
 	Sender	   *self = sender_attach();
 	XLogRecPtr	limit;
 	bool		held;
-	bool		offers_early;
+	bool		is_candidate;
+	bool		could_send_early;
 
 	/* A connection that goes on to the next timeline starts afresh. */
 	if (timeline != client.timeline)
 		self->early_end = InvalidXLogRecPtr;
 	client.timeline = timeline;
-	client.flushed = limit = am_cascading_walsender ? Min(flushed, limit_of_cascades()) : flushed;
-	check_passed_wal(self);
+	client.flushed = limit = am_cascading_walsender && !sender_serves_base_backup() ? Min(flushed, limit_of_cascades()) : flushed;
+	if (client.confirmed < self->early_end)
+		passing_check();
 
 	/*
 	 * A client that was sent WAL beyond the fork must not become a candidate
@@ -228,21 +193,29 @@ plan_physical(XLogRecPtr sent, XLogRecPtr flushed, TimeLineID timeline, bool his
 	if (historic && sent < flushed)
 		hold_refresh_priority();
 	held = hold_applies_to_sender(stopping);
-	offers_early = early_send && !held && !historic && !am_cascading_walsender;
-	greet(offers_early);
+	is_candidate = MyWalSnd->sync_standby_priority > 0;
+	could_send_early = early_send && !held && !historic && !am_cascading_walsender;
+	greet(could_send_early && is_candidate, is_candidate);
 
 	if (held)
-		limit = hold_back(flushed);
-	else if (offers_early && (client.status.flags & STATUS_TAKES_EARLY) && !stopping &&
+	{
+		enter_state(self, SENDER_HELD);
+		limit = hold_back(sent, flushed);
+	}
+	else if (could_send_early && is_candidate && (client.status.flags & STATUS_READY) && !stopping &&
 			 (sent >= flushed || MyWalSnd->state == WALSNDSTATE_STREAMING))
-		sender_set_state(SENDER_EARLY);
-	else if (am_cascading_walsender && client.has_answered && !historic)
-		limit = plan_catch_up();
+		enter_state(self, SENDER_EARLY);
+	else if (am_cascading_walsender && client.has_status && !historic)
+	{
+		limit = passing_plan(timeline, sent, client.status.wal_end, &client.flushed);
+		enter_state(self, limit > client.flushed ? SENDER_PASSING : SENDER_PLAIN);
+	}
 	else
-		sender_set_state(SENDER_PLAIN);
+		enter_state(self, SENDER_PLAIN);
 
+	self->agreed = is_candidate ? self->state == SENDER_EARLY : could_send_early && (client.status.flags & STATUS_WANTS_EARLY);
 	if (self->state == SENDER_EARLY)
-		limit = plan_early(self, flushed);
+		limit = plan_early(flushed);
 	else if (!early_send)
 		padding_flag_remove_if_unused();
 
@@ -250,7 +223,7 @@ plan_physical(XLogRecPtr sent, XLogRecPtr flushed, TimeLineID timeline, bool his
 	if (limit <= sent && client.confirmed < Min(self->early_end, client.flushed))
 		send_confirmation(Min(sent, client.flushed));
 	if (Max(limit, self->early_end) > client.flushed)
-		sender_check_again_in(self->eager ? EAGER_CHECK_MS : CHECK_MS);
+		sender_check_again_in(self->state == SENDER_EARLY ? URGENT_CHECK_MS : CHECK_MS);
 	settle_slot(client.flushed);
 	return Max(limit, sent);
 }
@@ -259,22 +232,42 @@ plan_physical(XLogRecPtr sent, XLogRecPtr flushed, TimeLineID timeline, bool his
 static XLogRecPtr
 plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
 {
-	sender_attach();
+	Sender	   *self = sender_attach();
+	bool		held;
+	XLogRecPtr	limit;
+
 	hold_refresh_priority();
-	if (!hold_applies_to_sender(stopping))
-	{
-		sender_set_state(SENDER_PLAIN);
-		return Min(flushed, limit_of_cascades());
-	}
-	if (stopping)
-		hold_end_logical_stream(wanted, flushed);
-	return hold_back(flushed);
+	held = hold_applies_to_sender(stopping);
+	enter_state(self, held ? SENDER_HELD : SENDER_PLAIN);
+	if (held && stopping)
+		hold_await_quorum_for_stop(flushed);
+	limit = held ? hold_back(wanted, flushed) : Min(flushed, limit_of_cascades());
+
+	/* At shutdown core has it decode all WAL, and would wait for ever. */
+	if (stopping && limit < Min(wanted, flushed))
+		hold_end_logical_stream();
+	return limit;
 }
 
+/* How far an SQL function may decode, or move a logical slot. */
 static XLogRecPtr
-decoding_limit(XLogRecPtr upto_lsn)
+decoding_limit(XLogRecPtr wanted, bool must_reach)
 {
-	return RecoveryInProgress() ? limit_of_cascades() : hold_decoding_limit(upto_lsn);
+	XLogRecPtr	limit;
+
+	/* What the client has confirmed is only read again. */
+	if (wanted <= MyReplicationSlot->data.confirmed_flush)
+		return MyReplicationSlot->data.confirmed_flush;
+	if (!RecoveryInProgress())
+		return hold_decoding_limit(wanted, must_reach);
+
+	limit = limit_of_cascades();
+	if (must_reach && limit < wanted)
+		ereport(ERROR,
+				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
+				errmsg("cannot decode WAL after %X/%X, which the primary has not confirmed", LSN_FORMAT_ARGS(limit)),
+				errhint("Try again when this standby has been promoted, or follows a server that has this WAL."));
+	return limit;
 }
 
 /* Marks a finished message that holds unconfirmed WAL as such. */
@@ -295,27 +288,33 @@ frame(char *message, XLogRecPtr end)
 	memcpy(message + 1 + sizeof(start), &flushed, sizeof(flushed));
 	sender_count(EARLY_BYTES, end - Max(pg_ntoh64(start), client.flushed));
 	self->early_end = end;
-	if (self->state == SENDER_EARLY && MyWalSnd->sync_standby_priority > 0)
+	if (self->state == SENDER_EARLY)
 		savings_note_sent(end);
 }
 
-static bool
-take_message(char type, const char *body, Size length)
+/* Reads the status that a standby of this release appends to its replies. */
+static void
+take_status(Sender *self, StringInfo reply)
 {
-	Sender	   *self = sender_attach();
-
-	if (type != MESSAGE_STANDBY_STATUS || length != STANDBY_STATUS_LENGTH || client.hello_sent == NO_HELLO_SENT)
-		return false;
-	standby_status_decode(body, &client.status);
-	client.has_answered = true;
-	self->protection = client.status.protection;
-	headway_standby_reported(self->protection);
-	return true;
+	if (standby_status_decode(reply->data + reply->cursor, reply->len - reply->cursor, &client.status))
+	{
+		client.has_status = true;
+		self->protection = client.status.protection;
+		if ((client.status.flags & STATUS_MARKED) && !RecoveryInProgress())
+			set_mark();
+	}
+	else if (!client.has_status && MyWalSnd->apply != InvalidXLogRecPtr)
+	{
+		/* Of all other clients, only a standby reports replay. */
+		self->protection = STANDBY_UNPROTECTED;
+	}
+	if (self->protection != STANDBY_PROTECTION_UNKNOWN)
+		headway_standby_reported(self->protection);
 }
 
 /* After each reply of a client; returns the position for its slot. */
 static XLogRecPtr
-after_reply(XLogRecPtr flush)
+after_reply(XLogRecPtr flush, StringInfo reply)
 {
 	Sender	   *self = sender_attach();
 	XLogRecPtr	own_flush;
@@ -324,13 +323,8 @@ after_reply(XLogRecPtr flush)
 	if (MyWalSnd->sync_standby_priority > 0 && early_sender_count() > 0)
 		savings_note_reply();
 	if (MyWalSnd->kind != REPLICATION_KIND_PHYSICAL)
-		return flush;
-
-	/* Of the clients that are not greeted, only a standby reports replay. */
-	if (standby_protocol != EARLY_SEND_PROTOCOL && MyWalSnd->apply != InvalidXLogRecPtr)
-		self->protection = STANDBY_UNPROTECTED;
-	if (self->protection != STANDBY_PROTECTION_UNKNOWN)
-		headway_standby_reported(self->protection);
+		return self->state == SENDER_HELD ? hold_cap_position(flush) : flush;
+	take_status(self, reply);
 	if (self->early_end == InvalidXLogRecPtr)
 		return flush;
 
@@ -343,12 +337,13 @@ after_reply(XLogRecPtr flush)
 const WalSendHooks sender_hooks = {
 	.flushing = request_sending,
 	.page_filled = page_filled,
+	.switching = note_switch,
 	.commit_waits = savings_commit_waits,
 	.plan_physical = plan_physical,
 	.plan_logical = plan_logical,
 	.decoding_limit = decoding_limit,
+	.oldest_needed = withheld_oldest_needed,
 	.read_wal = read_wal,
 	.frame = frame,
-	.message = take_message,
 	.replied = after_reply,
 };

@@ -9,6 +9,7 @@
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xlogutils.h"
+#include "../standby/standby.h"
 #include "primary.h"
 #include "replication/walsender_private.h"
 
@@ -65,7 +66,9 @@ read_wal(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size length, T
 		return 0;
 
 	/* Core itself looks in the buffers only once it has had a file open. */
-	if (MyWalSnd->kind == REPLICATION_KIND_PHYSICAL)
+	if (sender_attach()->state == SENDER_PASSING)
+		done = passing_read(buffer, start, length);
+	else if (MyWalSnd->kind == REPLICATION_KIND_PHYSICAL)
 		done = read_physical(reader, buffer, start, length, early_send ? timeline : reader->seg.ws_tli);
 	else if (early_send)
 		done = read_logical(reader, buffer, start, length, timeline);

@@ -16,11 +16,12 @@
 #include "access/xlog_internal.h"
 #include "access/xloginsert.h"
 #include "access/xlogrecovery.h"
+#include "../mark.h"
 #include "primary.h"
 #include "state_file.h"
 #include "utils/timestamp.h"
 
-#define MAX_LEAD (1024 * 1024)
+#define MAX_LEAD (8 * 1024 * 1024)
 #define MAX_RECORD_BYTES ((XLogRecPtr) 512 * 1024 * 1024)
 #define FLAG_RETRY_MS 10000
 
@@ -53,7 +54,7 @@ static LWLock *padding_lock;
 uint32
 early_lead(void)
 {
-	return Min(wal_segment_size / 16, MAX_LEAD);
+	return Min(wal_segment_size / 2, MAX_LEAD);
 }
 
 /* Before a sender's first early byte: makes the flag durable, or returns false. */
@@ -67,6 +68,7 @@ padding_flag_acquire(void)
 	if (failed_at != 0 && !TimestampDifferenceExceeds(failed_at, GetCurrentTimestamp(), FLAG_RETRY_MS))
 		return false;
 
+	set_mark();
 	LWLockAcquire(padding_lock, LW_EXCLUSIVE);
 	padding->may_exist = true;
 	if (!padding->in_force)
@@ -111,13 +113,6 @@ padding_flag_remove_if_unused(void)
 	LWLockRelease(padding_lock);
 }
 
-/* Has this recovery end with padding, even if it found no flag. */
-void
-padding_request(void)
-{
-	padding->owed.lead = Max(padding->owed.lead, early_lead());
-}
-
 /* Needless padding does no harm, so a stale or unreadable flag counts too, as does the guard of a lost one. */
 static void
 load_flag(const ControlFileData *control)
@@ -127,6 +122,7 @@ load_flag(const ControlFileData *control)
 	padding->may_exist = state_file_read(&flag_kind, &flag) != STATE_MISSING || state_file_is_guarded(&flag_kind);
 	if (!padding->may_exist)
 		return;
+	set_mark();
 	padding->owed.lead = flag.lead != 0 ? flag.lead : wal_segment_size;
 	padding->owed.timeline = flag.timeline != 0 ? flag.timeline : control->checkPointCopy.ThisTimeLineID;
 }
@@ -159,7 +155,16 @@ static void
 write_padding(const ControlFileData *control)
 {
 	XLogRecPtr	start = GetXLogInsertEndRecPtr();
-	XLogRecPtr	target = early_bound(start, padding->owed.lead, wal_segment_size);
+	XLogRecPtr	target;
+
+	/*
+	 * At a promotion, another standby may hold WAL that the primary lost.  A
+	 * start without standby.signal is no promotion: it may be an accident,
+	 * and padding would let a server that lacks commits win an election.
+	 */
+	if (ArchiveRecoveryRequested && cluster_uses_early_send())
+		padding->owed.lead = Max(padding->owed.lead, early_lead());
+	target = early_bound(start, padding->owed.lead, wal_segment_size);
 
 	/* Release 0.1.0 sent all the way to the last page. */
 	if (padding->owed.lead == wal_segment_size && start < target)

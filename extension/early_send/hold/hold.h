@@ -1,0 +1,27 @@
+/*
+ * hold.h
+ *		Keeps asynchronous clients behind the synchronous quorum.
+ */
+#ifndef EARLY_SEND_HOLD_H
+#define EARLY_SEND_HOLD_H
+
+#include "../senders.h"
+
+/* hold.c: who is held, and how far they may go */
+extern void hold_init(void);
+extern void hold_refresh_priority(void);
+extern bool hold_applies_to_sender(bool stopping);
+extern XLogRecPtr hold_back(XLogRecPtr sent, XLogRecPtr flushed);
+extern XLogRecPtr hold_cap_position(XLogRecPtr reported);
+extern void hold_await_quorum_for_stop(XLogRecPtr flushed);
+pg_noreturn extern void hold_end_logical_stream(void);
+extern XLogRecPtr hold_decoding_limit(XLogRecPtr wanted, bool must_reach);
+extern void hold_wake_senders(void);
+
+/* withheld.c: keeps the WAL that clients without a slot have yet to get */
+extern void withheld_init(void);
+extern XLogRecPtr quorum_flushed(void);
+extern void withheld_note(XLogRecPtr from, XLogRecPtr upto);
+extern XLogRecPtr withheld_oldest_needed(XLogRecPtr by_slots, XLogRecPtr end);
+
+#endif							/* EARLY_SEND_HOLD_H */
