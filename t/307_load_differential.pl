@@ -65,14 +65,34 @@ sub through_walsender ($way, $toggle = 0)
 	return md5_hex($client->finish);
 }
 
+# Compares digests, and the rows behind them only if those differ.
+sub same_as_stock ($case, $slot, $name, %way)
+{
+	my $stock = $case->{stock};
+	same_rows(rows($case->{$slot}, %way, digest => 1), $stock->{digests}{$slot}, "seed $case->{seed}: $name")
+	  or same_rows(rows($case->{$slot}, %way), rows($case->{$slot}, skip => 'off', lazy => 'off'), 'and as with the settings off');
+	return;
+}
+
+# A prepared transaction that was rolled back is sent until its replay reads a catalog,
+# which stock does sooner.  Both can fail on a savepoint's rows in a table that it made.
+sub compare_two_phase ($case)
+{
+	return same_as_stock($case, 'two_phase', 'two-phase') unless $case->{history}->rolls_back_prepared;
+
+	my $off = eval { rows($case->{two_phase}, digest => 1, skip => 'off', lazy => 'off') };
+	die $@ unless $off || $@ =~ /could not map filenumber/;
+	same_rows(rows($case->{two_phase}, digest => 1), $off, "seed $case->{seed}: two-phase, as with the settings off") if $off;
+	return;
+}
+
 sub compare_bytes ($case)
 {
-	my ($name, $stock) = ("seed $case->{seed}", $case->{stock});
-	same_rows(rows($case->{plain}), $stock->{plain}, "$name: SQL");
-	same_rows(rows($case->{plain}, memory => '64kB'), $stock->{plain}, "$name: SQL at 64 kB");
-	same_rows(rows($case->{plain}, memory => '64kB', lazy => 'off'), $stock->{plain}, "$name: without lazy snapshots");
-	same_rows(rows($case->{two_phase}), $stock->{two_phase}, "$name: two-phase");
-	is(through_walsender($case->{plain}, $case->{seed} % 2), $stock->{walsender}, "$name: a walsender");
+	same_as_stock($case, 'plain', 'SQL');
+	same_as_stock($case, 'plain', 'SQL at 64 kB', memory => '64kB');
+	same_as_stock($case, 'plain', 'without lazy snapshots', memory => '64kB', lazy => 'off');
+	compare_two_phase($case);
+	is(through_walsender($case->{plain}, $case->{seed} % 2), $case->{stock}{walsender}, "seed $case->{seed}: a walsender");
 	return;
 }
 
@@ -102,7 +122,12 @@ while (my @group = splice @seeds, 0, $histories_between_restarts)
 {
 	my @cases = map { record($_) } @group;
 	restart_as('stock');
-	$_->{stock} = { plain => rows($_->{plain}), two_phase => rows($_->{two_phase}), walsender => through_walsender($_->{plain}) } for @cases;
+	$_->{stock} = {
+		plain => rows($_->{plain}),
+		digests => { plain => rows($_->{plain}, digest => 1), $_->{history}->rolls_back_prepared ? () : (two_phase => rows($_->{two_phase}, digest => 1)) },
+		walsender => through_walsender($_->{plain})
+	  }
+	  for @cases;
 	restart_as(undef);
 
 	compare_bytes($_) for @cases;

@@ -9,7 +9,7 @@ use Headway::Decoding::Client;
 use List::Util qw(sum);
 use PostgreSQL::Test::Utils ();
 
-sub start_publisher ($run)
+sub new_decoding_server ($run)
 {
 	my $node = $run->{publisher} = $run->node('publisher');
 	$node->init(allows_streaming => 'logical');
@@ -24,7 +24,7 @@ sub start_publisher ($run)
 	return $node;
 }
 
-sub restart_publisher ($run, $variant)
+sub switch_build ($run, $variant)
 {
 	my $node = $run->{publisher};
 	$node->stop;
@@ -33,9 +33,9 @@ sub restart_publisher ($run, $variant)
 	return $node;
 }
 
-sub drain_slot ($run, $variant, %load)
+sub decode_transaction ($run, $variant, %load)
 {
-	my $node = restart_publisher($run, $variant);
+	my $node = switch_build($run, $variant);
 	$node->query("SELECT pg_copy_logical_replication_slot('start', 'drained')");
 	my $client = Headway::Decoding::Client->new($node, slot => 'drained', plugin => 'pgoutput');
 	my $walsender = $client->walsender;
@@ -63,28 +63,28 @@ sub transaction_workload ($name, $title, $target, $sql, %load)
 		variants => [qw(stock on)],
 		targets => [ { variant => 'on', over => 'stock', at_least => $target } ],
 		setup => sub ($run) {
-			my $node = start_publisher($run);
+			my $node = new_decoding_server($run);
 			$node->query(($load{before} // '') . ";SELECT pg_create_logical_replication_slot('start', 'pgoutput');
 				BEGIN; $sql; INSERT INTO t VALUES (0); COMMIT");
 			$run->{end} = $node->lsn('flush');
 		},
-		measure => sub ($run, $variant) { drain_slot($run, $variant, %load) });
+		measure => sub ($run, $variant) { decode_transaction($run, $variant, %load) });
 }
 
-sub rows ($table, $count, $body = 'md5(i::text)')
+sub inserting ($table, $count, $body = 'md5(i::text)')
 {
 	return "INSERT INTO $table SELECT i, $body FROM generate_series(1, $count) i";
 }
 
-transaction_workload('published', 'a million rows', 6, rows('t', 1_000_000));
-transaction_workload('unpublished', 'a million rows that are not published', 12, rows('unpublished', 1_000_000), skips => 1);
-transaction_workload('rewrite', 'a rewrite of a million published rows', 12, 'ALTER TABLE t ALTER id TYPE bigint', before => rows('t', 1_000_000), skips => 1);
+transaction_workload('published', 'a million rows', 6, inserting('t', 1_000_000));
+transaction_workload('unpublished', 'a million rows that are not published', 12, inserting('unpublished', 1_000_000), skips => 1);
+transaction_workload('rewrite', 'a rewrite of a million published rows', 12, 'ALTER TABLE t ALTER id TYPE bigint', before => inserting('t', 1_000_000), skips => 1);
 transaction_workload('savepoints', '100,000 rows of 1 kB, each in a savepoint', 2,
 	"DO \$\$BEGIN FOR i IN 1..100000 LOOP BEGIN INSERT INTO t VALUES (i, repeat('x', 1000)); EXCEPTION WHEN unique_violation THEN END; END LOOP; END\$\$");
-transaction_workload('toast', '2,000 rows of 100 kB', 1, rows('t', 2000, 'repeat(md5(i::text), 3125)'));
+transaction_workload('toast', '2,000 rows of 100 kB', 1, inserting('t', 2000, 'repeat(md5(i::text), 3125)'));
 transaction_workload('wide', 'an update of 3,000 rows of 64 kB, with REPLICA IDENTITY FULL', 1, 'UPDATE t SET id = -id',
-	before => 'ALTER TABLE t REPLICA IDENTITY FULL;' . rows('t', 3000, 'repeat(md5(i::text), 2000)'));
-transaction_workload('fits', '100,000 rows, which fit in memory', 1, rows('t', 100_000));
+	before => 'ALTER TABLE t REPLICA IDENTITY FULL;' . inserting('t', 3000, 'repeat(md5(i::text), 2000)'));
+transaction_workload('fits', '100,000 rows, which fit in memory', 1, inserting('t', 100_000));
 
 # The slot cannot restart after the open transaction's first row, so each poll reads all WAL since.
 my $poll = "SELECT count(*) FROM pg_logical_slot_get_binary_changes('polled', NULL, NULL, 'proto_version', '1', 'publication_names', 'everything');";
@@ -97,13 +97,13 @@ workload(
 	variants => [qw(stock on)],
 	targets => [ { variant => 'on', over => 'stock', at_least => 1 } ],
 	setup => sub ($run) {
-		start_publisher($run)->query(
+		new_decoding_server($run)->query(
 			"SELECT pg_create_logical_replication_slot('polled', 'pgoutput'); BEGIN; INSERT INTO t VALUES (0); PREPARE TRANSACTION 'open';
 			SET synchronous_commit = off;" . each_number(30_000, "INSERT INTO t VALUES (%s, 'x'), (0, 'y')") . "; CHECKPOINT; $poll CHECKPOINT");
 	},
 	measure => sub ($run, $variant) {
 		my $used = "SELECT split_part(pg_read_file('/proc/self/schedstat'), ' ', 1);";
-		my @lines = split /\n/, restart_publisher($run, $variant)->query($used . "INSERT INTO t VALUES (1); $poll" x 20 . $used);
+		my @lines = split /\n/, switch_build($run, $variant)->query($used . "INSERT INTO t VALUES (1); $poll" x 20 . $used);
 		expect_equal('the messages of a poll', $_, 4) for @lines[ 1 .. 20 ];
 		return { 'CPU seconds' => ($lines[-1] - $lines[0]) / 1e9 };
 	});
@@ -118,14 +118,14 @@ workload(
 	variants => [qw(stock on)],
 	targets => [ { variant => 'on', over => 'stock', at_least => 3 } ],
 	setup => sub ($run) {
-		my $node = start_publisher($run);
+		my $node = new_decoding_server($run);
 		$node->query(join '', map { "CREATE DATABASE d$_ TEMPLATE postgres;" } 1 .. $databases);
 		$node->safe_psql("d$_", "SELECT pg_create_logical_replication_slot('d$_', 'pgoutput')") for 1 .. $databases;
 		$run->{script} = PostgreSQL::Test::Utils::tempdir() . '/insert.sql';
 		PostgreSQL::Test::Utils::append_to_file($run->{script}, "INSERT INTO t VALUES (1);\n\\sleep 2 ms\n");
 	},
 	measure => sub ($run, $variant) {
-		my $node = restart_publisher($run, $variant);
+		my $node = switch_build($run, $variant);
 		my @clients = map { Headway::Decoding::Client->new($node, slot => "d$_", plugin => 'pgoutput', connect => "dbname=d$_") } 1 .. $databases;
 		my @walsenders = map { $_->walsender } @clients;
 		my @before = map { process_cpu_seconds($_) } @walsenders;

@@ -303,31 +303,41 @@ catalog_changes(const LargeTransaction *large)
 	return filter->catalog_commits + large->ddl_count;
 }
 
+static void
+queue_placeholder(TransactionId xid, RelFileLocator file, XLogRecPtr lsn)
+{
+	LogicalDecodingContext *ctx = decoding_context();
+	ReorderBufferChange *change = ReorderBufferAllocChange(ctx->reorder);
+
+	change->action = REORDER_BUFFER_CHANGE_DELETE;
+	change->origin_id = XLogRecGetOrigin(ctx->reader);
+	change->data.tp.rlocator = file;
+	ReorderBufferQueueChange(ctx->reorder, xid, lsn + 1, change, false);
+}
+
 /*
  * Queues a delete without a row, for which pgoutput sends nothing, just behind a
  * skipped row.  It does to the replay what the row would have done:
  *
- * - It loads the table into the caches.  That decides when pgoutput reads the
- *   publications, and when it notices that a prepared transaction was rolled back.
- * - It gives a subtransaction its turn in the merge.  That decides the order of a
- *   logical message and the row after it, which have the same position.
+ * - It loads the table and its TOAST table into the caches.  That decides when pgoutput
+ *   reads the publications, and when core notices that a prepared transaction was rolled back.
+ * - It gives a (sub)transaction its turn in the merge.  That decides the order of a logical
+ *   message and the row after it, and from when on core looks for such a rollback.
  */
 static void
-queue_placeholder_if_needed(LargeTransaction *large, Run *run, const RowRecord *record, XLogRecPtr lsn)
+queue_placeholders_if_needed(LargeTransaction *large, Run *run, const RowRecord *record, XLogRecPtr lsn)
 {
-	LogicalDecodingContext *ctx = decoding_context();
-	ReorderBufferChange *change;
+	bool		needs_caches = run->placed_at != catalog_changes(large);
+	bool		needs_turn = !large->writer_has_queued && (sends_messages() || decoding_context()->twophase);
 
-	if (run->placed_at == catalog_changes(large) && (large->writer_has_queued || !sends_messages()))
+	if (!needs_caches && !needs_turn)
 		return;
 	run->placed_at = catalog_changes(large);
 	large->writer_has_queued = true;
 
-	change = ReorderBufferAllocChange(ctx->reorder);
-	change->action = REORDER_BUFFER_CHANGE_DELETE;
-	change->origin_id = XLogRecGetOrigin(ctx->reader);
-	change->data.tp.rlocator = record->class.file;
-	ReorderBufferQueueChange(ctx->reorder, large->writer, lsn + 1, change, false);
+	if (needs_caches && run->class.kind == ROW_TOASTED)
+		queue_placeholder(large->writer, run->class.file, lsn);
+	queue_placeholder(large->writer, record->class.file, lsn);
 }
 
 /* Returns whether the record, which is part of a row, is to be queued. */
@@ -358,7 +368,7 @@ admit_row_record(LargeTransaction *large, ReorderBufferTXN *txn, const RowRecord
 	{
 		run->last = row.start;
 		run->rows += record->changes;
-		queue_placeholder_if_needed(large, run, record, lsn);
+		queue_placeholders_if_needed(large, run, record, lsn);
 	}
 	return false;
 }

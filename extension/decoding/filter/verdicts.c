@@ -248,7 +248,8 @@ lock_catalogs(void)
 
 /*
  * Fills in a verdict, in a transaction of its own as a replay has.  Returns false
- * if the catalogs could not be asked.
+ * if the catalogs could not be asked.  Whatever core caches meanwhile, it reads as
+ * committed, so there is nothing to invalidate afterwards.
  */
 static bool
 inquire(Inquiry *inquiry, const PGOutputData *plugin, ReorderBufferTXN *txn, Verdict *verdict)
@@ -256,15 +257,16 @@ inquire(Inquiry *inquiry, const PGOutputData *plugin, ReorderBufferTXN *txn, Ver
 	MemoryContext caller = CurrentMemoryContext;
 	ResourceOwner owner = CurrentResourceOwner;
 	bool		nested = IsTransactionOrTransactionBlock();
+	int			level = GetCurrentTransactionNestLevel();
 	volatile bool asked = false;
 
-	if (nested)
-		BeginInternalSubTransaction("filter");
-	else
-		StartTransactionCommand();
-	SetupHistoricSnapshot(inquiry->own, txn->tuplecid_hash);
+	SetupHistoricSnapshot(inquiry->committed, txn->tuplecid_hash);
 	PG_TRY();
 	{
+		if (nested)
+			BeginInternalSubTransaction("filter");
+		else
+			StartTransactionCommand();
 		MemoryContextSwitchTo(caller);
 		asked = lock_catalogs();
 		if (asked)
@@ -276,10 +278,10 @@ inquire(Inquiry *inquiry, const PGOutputData *plugin, ReorderBufferTXN *txn, Ver
 	PG_FINALLY();
 	{
 		TeardownHistoricSnapshot(false);
-		if (nested)
-			RollbackAndReleaseCurrentSubTransaction();
-		else
+		if (!nested)
 			AbortCurrentTransaction();
+		else if (GetCurrentTransactionNestLevel() > level)
+			RollbackAndReleaseCurrentSubTransaction();
 		MemoryContextSwitchTo(caller);
 		CurrentResourceOwner = owner;
 	}
