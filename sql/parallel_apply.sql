@@ -8,7 +8,8 @@ SELECT columns_are('headway', 'apply',
           'dependency_waits', 'retries', 'serial_barrier', 'serial_oversized', 'serial_streamed',
           'serial_schema', 'serial_no_pool', 'serial_replayed', 'stats_reset', 'mode',
           'inline_transactions', 'merged_transactions', 'fast_changes', 'batched_inserts',
-          'read_ahead_changes', 'mean_busy_workers', 'serial_table', 'serial_reason']);
+          'read_ahead_changes', 'mean_busy_workers', 'serial_table', 'serial_reason',
+          'sorted_index_entries', 'hashed_lookups']);
 SELECT columns_are('headway', 'apply_workers',
     ARRAY['subid', 'subname', 'pid', 'state', 'waits_for_pid', 'transactions', 'remote_lsn']);
 SELECT results_eq($$SELECT name, boot_val, context FROM pg_settings

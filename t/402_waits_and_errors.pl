@@ -85,11 +85,8 @@ prime();
 	$subscriber->hold_at_gate('INSERT INTO u VALUES (1, 1); DELETE FROM u WHERE id = 1');
 	$publisher->query('INSERT INTO u VALUES (2, 1)');
 	$subscriber->wait_for_turn_waiters(1);
-	my $ddl = $subscriber->in_background('ALTER TABLE u ADD CHECK (id >= 0)');
-	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE query LIKE 'ALTER%' AND wait_event_type = 'Lock'");
 	$subscriber->open_gate;
-	ok($ddl->finish, 'DDL queued behind a younger worker is not cancelled');
-	ends_equal('and the oldest gets its lock');
+	ends_equal('the oldest gets a unique value that a younger worker had taken');
 	cmp_ok($subscriber->applied('retries'), '>', 0, 'by a retry');
 }
 

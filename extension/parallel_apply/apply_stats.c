@@ -184,7 +184,7 @@ apply_report_serial_table(const LogicalRepRelation *table, SerialReason reason)
 }
 
 void
-apply_report_worker(WorkerState state, const Batch *batch, pid_t awaited)
+apply_report_worker(WorkerState state, int transactions, XLogRecPtr remote_end, pid_t awaited)
 {
 	WorkerStats *worker = &workers[MyProcNumber];
 
@@ -192,8 +192,8 @@ apply_report_worker(WorkerState state, const Batch *batch, pid_t awaited)
 	worker->subscription = MyLogicalRepWorker->subid;
 	worker->state = state;
 	worker->awaited = awaited;
-	worker->transactions = batch ? batch->transactions : 0;
-	worker->remote_end = batch ? batch->remote_end : InvalidXLogRecPtr;
+	worker->transactions = transactions;
+	worker->remote_end = remote_end;
 	worker->pid = MyProcPid;
 }
 
@@ -279,6 +279,8 @@ put_subscription(FunctionCallInfo fcinfo, const SubscriptionStats *place, Counte
 	nulls[column] = nulls[column + 1] = NameStr(table->name)[0] == '\0';
 	values[column++] = CStringGetTextDatum(quote_qualified_identifier(NameStr(table->schema), NameStr(table->name)));
 	values[column++] = CStringGetTextDatum(serial_texts[table->reason]);
+	for (int counter = SORTED_INDEX_ENTRIES; counter < APPLY_COUNTERS; counter++)
+		values[column++] = counter_datum(&counts[counter]);
 	headway_put_row(fcinfo, values, nulls, column);
 }
 

@@ -5,9 +5,8 @@
 #ifndef PARALLEL_APPLY_STATS_H
 #define PARALLEL_APPLY_STATS_H
 
-#include "governor.h"
+#include "effort.h"
 #include "parallel_apply.h"
-#include "schedule.h"
 
 typedef enum ApplyCounter
 {
@@ -34,6 +33,10 @@ typedef enum ApplyCounter
 	/* Their ratio is mean_busy_workers. */
 	WORKER_MICROSECONDS,
 	POOL_MICROSECONDS,
+
+	/* The last columns. */
+	SORTED_INDEX_ENTRIES,
+	HASHED_LOOKUPS,
 
 	APPLY_COUNTERS,
 	NOT_SERIAL,
@@ -79,6 +82,6 @@ extern void apply_stats_init(void (*initialize) (void));
 extern void apply_count(ApplyCounter counter, uint64 amount);
 extern void apply_report_leader(LeaderState state, int workers, Obstacle obstacle);
 extern void apply_report_serial_table(const LogicalRepRelation *table, SerialReason reason);
-extern void apply_report_worker(WorkerState state, const Batch *batch, pid_t awaited);
+extern void apply_report_worker(WorkerState state, int transactions, XLogRecPtr remote_end, pid_t awaited);
 
 #endif							/* PARALLEL_APPLY_STATS_H */

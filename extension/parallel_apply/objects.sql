@@ -7,7 +7,8 @@ CREATE FUNCTION headway.apply_rows(
     OUT serial_schema bigint, OUT serial_no_pool bigint, OUT serial_replayed bigint,
     OUT stats_reset timestamptz, OUT mode text, OUT inline_transactions bigint, OUT merged_transactions bigint,
     OUT fast_changes bigint, OUT batched_inserts bigint, OUT read_ahead_changes bigint,
-    OUT mean_busy_workers double precision, OUT serial_table text, OUT serial_reason text)
+    OUT mean_busy_workers double precision, OUT serial_table text, OUT serial_reason text,
+    OUT sorted_index_entries bigint, OUT hashed_lookups bigint)
 RETURNS SETOF record
 AS 'MODULE_PATHNAME', 'headway_apply' LANGUAGE C STRICT VOLATILE PARALLEL RESTRICTED;
 

@@ -6,11 +6,13 @@
 
 #include "apply_stats.h"
 #include "decoders.h"
-#include "gap_table.h"
-#include "leader.h"
-#include "merge.h"
-#include "progress.h"
-#include "rows.h"
+#include "leader/leader.h"
+#include "out_of_order/gap_table.h"
+#include "rows/rows.h"
+#include "setbacks.h"
+#include "transactions/merge.h"
+#include "transactions/progress.h"
+#include "transactions/table_sync.h"
 #include "utils/guc.h"
 
 int			apply_workers = 0;
@@ -20,55 +22,41 @@ bool		preserve_commit_order = true;
 bool		debug_force_apply_pool = false;
 ApplyWaitEvents apply_waits;
 
-/* Keeps tables open from one change to the next, and across a merged BEGIN. */
-static void
-before_dispatch(LogicalRepMsgType type)
-{
-	if (!is_row_change(type) && type != LOGICAL_REP_MSG_BEGIN)
-		rows_close_tables();
-}
-
-/* Applies a row change the cheap way where it can.  Returns whether it did. */
 static bool
-take_change(LogicalRepMsgType type, StringInfo message)
+take_message(StringInfo message)
 {
-	Source	   *source;
-
-	if (apply_workers == 0 && !merge_is_running())
-	{
-		rows_close_tables();
+	if (message->cursor >= message->len)
 		return false;
-	}
-	source = am_tablesync_worker() ? NULL : source_at_cursor(message);
-	if (source == NULL)
-		return false;
-	merge_before_change(source, type);
-	return rows_apply(source, type, *message);
+	if (am_leader_apply_worker())
+		return leader_message(message);
+	table_sync_message(message);
+	return false;
 }
 
-/* Checks a table, or the partition, whose row is about to be written. */
 static void
-before_write(Relation table, TupleTableSlot *old_row)
+end_changes(void)
 {
-	merge_before_write(table, old_row);
+	table_sync_end_copy();
+	rows_close_tables();
+}
 
-	/* A trigger may alter or truncate any table, which must not be open. */
-	if (table_fires_triggers(table))
-		rows_close_tables();
+static void
+note_relation(LogicalRepRelMapEntry *entry)
+{
+	table_sync_described(source_remember(entry));
 }
 
 static const ApplyHooks hooks = {
 	.starting = leader_starting,
 	.heard = progress_heard,
-	.message = leader_message,
+	.message = take_message,
 	.idle = leader_idle,
-	.feedback_limit = progress_feedback_limit,
-	.dispatching = before_dispatch,
-	.change = take_change,
-	.changes_ended = rows_close_tables,
-	.writing = before_write,
+	.change = merge_take_change,
+	.changes_ended = end_changes,
+	.writing = merge_before_write,
+	.index_entry = table_sync_take_entry,
 	.conflict = merge_before_conflict,
-	.relation = source_remember,
+	.relation = note_relation,
 };
 
 static void
@@ -111,5 +99,6 @@ parallel_apply_init(void)
 	headway_reserve_wait_event("HeadwayApplyBacklog", &apply_waits.backlog);
 	apply_stats_init(register_schedule_tranche);
 	decoders_init();
+	setbacks_init();
 	gap_guards_init();
 }

@@ -7,6 +7,8 @@
 #ifndef PARALLEL_APPLY_H
 #define PARALLEL_APPLY_H
 
+#include <sys/resource.h>
+
 #include "headway.h"
 
 #include "portability/instr_time.h"
@@ -42,6 +44,13 @@ apply_clock(void)
 
 	INSTR_TIME_SET_CURRENT(now);
 	return INSTR_TIME_GET_MICROSEC(now);
+}
+
+/* Returns the microseconds of CPU time in a result of getrusage(). */
+static inline int64
+cpu_time_in(const struct rusage *usage)
+{
+	return (usage->ru_utime.tv_sec + usage->ru_stime.tv_sec) * USECS_PER_SEC + usage->ru_utime.tv_usec + usage->ru_stime.tv_usec;
 }
 
 /* Does what SET LOCAL does. */

@@ -41,15 +41,30 @@ sub new_publisher
 }
 
 # Returns a running node that has not subscribed yet.  Its pool is forced.
+# Among the settings, install_path may name an earlier release.
 sub launch
 {
 	my ($class, $name, $publisher, %settings) = @_;
-	my $self = $class->new($name, disk => { power_cuts => 1 });
+	my $release = delete $settings{install_path};
+	my $self = $class->new($name, disk => { power_cuts => 1 }, $release ? (install_path => $release, preload => 1) : ());
 	$self->init(allows_streaming => 'logical');
 	$self->configure(%common, 'pg_headway.apply_workers' => 4, 'pg_headway.debug_force_apply_pool' => 'on',
 		max_worker_processes => 16, %settings);
 	$self->start;
 	$self->query("CREATE EXTENSION pg_headway; $gate");
+	$self->{_publisher} = $publisher;
+	return $self;
+}
+
+# Returns a running node of stock PostgreSQL to compare with, which has not subscribed yet.
+sub launch_stock
+{
+	my ($class, $name, $publisher, %settings) = @_;
+	my $self = $class->new($name, stock => 1);
+	$self->init(allows_streaming => 'logical');
+	$self->configure(%common, %settings);
+	$self->start;
+	$self->query($gate);
 	$self->{_publisher} = $publisher;
 	return $self;
 }
@@ -82,7 +97,7 @@ sub join_publisher
 sub prime
 {
 	my ($self) = @_;
-	$self->wait_until_active('parallel_apply') if $self->query('SHOW pg_headway.apply_workers') > 0;
+	$self->wait_until_active('parallel_apply') if $self->query("SELECT current_setting('pg_headway.apply_workers', true)::int > 0") eq 't';
 	$self->{_publisher}->query('INSERT INTO gate VALUES (0)');
 	$self->catch_up;
 	return;
@@ -103,7 +118,7 @@ sub backlog
 {
 	my ($self, $sql) = @_;
 	$self->query('ALTER SUBSCRIPTION ' . $self->name . ' DISABLE');
-	$self->wait_until("SELECT pid IS NULL FROM pg_stat_subscription WHERE subname = '" . $self->name . "'");
+	$self->wait_until("SELECT count(pid) = 0 FROM pg_stat_subscription WHERE subname = '" . $self->name . "'");
 	$self->{_publisher}->wait_until("SELECT NOT active FROM pg_replication_slots WHERE slot_name = '" . $self->name . "'");
 	ref $sql ? $sql->() : $self->{_publisher}->query($sql);
 	$self->query('ALTER SUBSCRIPTION ' . $self->name . ' ENABLE');
@@ -157,6 +172,27 @@ sub wait_for_turn_waiters
 	my ($self, $count) = @_;
 	$self->wait_until("SELECT count(*) = $count FROM headway.apply_workers WHERE state = 'waiting to commit'");
 	return;
+}
+
+# Returns the query's result once every process that has applied has reported its counts.
+sub statistics
+{
+	my ($self, $sql) = @_;
+	$self->backlog('SELECT');
+	return $self->query($sql);
+}
+
+# Enables a subscription that has disable_on_error.  Returns the error at which it stops, without what differs between servers.
+sub next_error
+{
+	my ($self) = @_;
+	my $log = $self->log_of(
+		sub {
+			$self->query('ALTER SUBSCRIPTION ' . $self->name . ' ENABLE');
+			$self->wait_until('SELECT NOT subenabled FROM pg_subscription');
+			$self->wait_until('SELECT count(pid) = 0 FROM pg_stat_subscription');
+		});
+	return join "\n", map { s/(modified in transaction|origin) \S+/$1/gr } $log =~ /((?:ERROR|DETAIL|CONTEXT): .*(?:\n\t.*)*)/g;
 }
 
 sub applied

@@ -14,13 +14,19 @@ CREATE TYPE label AS (parity parity, number numeric);
 CREATE TABLE labelled (id label UNIQUE, value int);
 ALTER TABLE labelled REPLICA IDENTITY FULL;
 CREATE TABLE audit (state bigint);
+CREATE DOMAIN positive AS int CHECK (VALUE > 0);
+CREATE TABLE typed (id int PRIMARY KEY, value positive);
+CREATE TABLE sited (id int PRIMARY KEY, value int);
+CREATE TABLE common AS SELECT generate_series(0, 39) AS id, 0 AS value;
+ALTER TABLE common ADD PRIMARY KEY (id);
+CREATE TABLE fresh (id int PRIMARY KEY, code text);
 
 CREATE FUNCTION random_change(n int, spread int) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     a int := random(1, spread);
     b int := random(1, spread);
 BEGIN
-    CASE random(1, 17)
+    CASE random(1, 23)
     WHEN 1, 2, 3 THEN
         INSERT INTO keyed VALUES (a, n) ON CONFLICT (id) DO UPDATE SET value = keyed.value # n;
     WHEN 4 THEN
@@ -53,18 +59,33 @@ BEGIN
         DELETE FROM labelled WHERE (id).number = a;
     WHEN 16 THEN
         INSERT INTO keyed SELECT g, n FROM generate_series(a, a + 4) g ON CONFLICT DO NOTHING;
+    WHEN 17 THEN
+        INSERT INTO typed VALUES (a, n) ON CONFLICT (id) DO UPDATE SET value = n;
+    WHEN 18 THEN
+        INSERT INTO sited SELECT g, n FROM generate_series(a, a + 2) g ON CONFLICT (id) DO UPDATE SET value = n;
+    WHEN 19 THEN
+        UPDATE common SET value = n WHERE id = a % 40;
+    WHEN 20 THEN
+        UPDATE keyless SET value = value + 1 WHERE id = a AND value % 3 = n % 3;
+    WHEN 21 THEN
+        INSERT INTO fresh VALUES (a, n) ON CONFLICT (id) DO UPDATE SET code = md5(n::text);
+    WHEN 22 THEN
+        DELETE FROM sited WHERE id = a;
     ELSE
         UPDATE gappy SET value = n WHERE id = a % 100;
     END CASE;
 END $$;
 
 -- Transaction n logs n, so a reader can tell a prefix of the commit order.
-CREATE PROCEDURE random_load(seed int, transactions int) LANGUAGE plpgsql AS $$
+-- They come in bursts, so that a fault meets work in progress.
+CREATE PROCEDURE random_load(seed int, first int, last int) LANGUAGE plpgsql AS $$
 DECLARE
     spread int := (ARRAY[20, 300, 5000])[1 + seed % 3];
 BEGIN
-    PERFORM setseed(1.0 / seed);
-    FOR n IN 1..transactions LOOP
+    PERFORM setseed(1.0 / (seed * 1000 + first));
+    FOR n IN first..last LOOP
+        PERFORM set_config('synchronous_commit', CASE WHEN n % 30 = 0 THEN 'on' ELSE 'off' END, true);
+        PERFORM pg_sleep(0.01) WHERE n % 30 = 1;
         INSERT INTO log VALUES (n);
         PERFORM random_change(n, spread)
             FROM generate_series(1, CASE WHEN random() < 0.002 THEN 1500 ELSE random(1, 4) END);

@@ -4,7 +4,7 @@
  */
 #include "postgres.h"
 
-#include "parallel_apply/governor.h"
+#include "parallel_apply/leader/governor.h"
 #include "unit.h"
 
 #define STEP_US		4000
@@ -96,6 +96,89 @@ reading_that_finds_nothing_gets_only_trials(void **state)
 	assert_in_range(share_of(LEADER_READING_AHEAD, workload), 1, 10);
 }
 
+/* Every 400 ms of this work has a stall of 160 ms, which two workers share as they do the rest. */
+static void
+uneven_work_goes_to_the_pool(void **state)
+{
+	Governor	governor;
+	int64		pooled = 0;
+	int64		done = 0;
+	int64		now;
+
+	governor_init(&governor);
+	for (now = STEP_US; now <= 6000000; now += STEP_US)
+	{
+		bool		in_pool = governor.advice == LEADER_POOLED;
+		int64		progress = in_pool ? STEP_US * 3 / 2 : STEP_US;
+		int64		count = done % 400000 < 240000 ? progress / 125 : 0;
+		Effort		effort = {.elapsed = STEP_US,.transactions = count,.changes = count,.commits = count,.cpu = progress,.worker_time = progress};
+
+		done += progress;
+		pooled += in_pool ? STEP_US : 0;
+		if (in_pool)
+			governor_note_workers(&governor, &effort, now);
+		else
+			governor_note_inline(&governor, &effort, PG_INT32_MAX, now);
+	}
+	assert_in_range(1000 * pooled / now, 930, 1000);
+}
+
+/* Each burst ends just after the pool has been called. */
+static void
+short_bursts_do_not_each_start_a_pool(void **state)
+{
+	Workload	workload = {{0, 500, 500, 500}};
+	Governor	governor;
+	int64		now = 0;
+	int			starts = 0;
+
+	governor_init(&governor);
+	for (int burst = 0; burst < 100; burst++)
+	{
+		for (int step = 0; step < 15; step++)
+			apply_for_one_step(&governor, &workload, now += STEP_US);
+		now += 60000000;
+		if (governor.advice == LEADER_POOLED)
+		{
+			starts++;
+			governor_note_idle_pool(&governor, now);
+		}
+	}
+	assert_in_range(starts, 1, 3);
+}
+
+/* Returns how long a pool lasts that is called for slow work, and then does this in each step. */
+static int64
+length_of_turn(Effort effort)
+{
+	Workload	workload = {{0, 1000}};
+	Governor	governor;
+	int64		now = 0;
+	int64		start;
+
+	governor_init(&governor);
+	while (governor.advice != LEADER_POOLED)
+		apply_for_one_step(&governor, &workload, now += STEP_US);
+	for (start = now; governor.advice == LEADER_POOLED;)
+		governor_note_workers(&governor, &effort, now += STEP_US);
+	return now - start;
+}
+
+static void
+a_pool_that_cannot_help_goes_at_once(void **state)
+{
+	Effort		quick = {.elapsed = STEP_US,.transactions = 16,.changes = 16,.commits = 16,.batches = 16,.worker_time = 4 * STEP_US};
+	Effort		crowded = quick;
+	Effort		serial = quick;
+
+	crowded.crowded = 8;
+	serial.dependent_batches = 16;
+	serial.worker_time = STEP_US;
+	assert_in_range(length_of_turn(quick), 1000000, 3000000);
+	assert_in_range(length_of_turn(crowded), 1, 40000);
+	assert_in_range(length_of_turn(serial), 1, 40000);
+}
+
 int
 main(void)
 {
@@ -103,6 +186,9 @@ main(void)
 		cmocka_unit_test(quick_transactions_stay_inline),
 		cmocka_unit_test(a_pool_that_wins_keeps_its_turn),
 		cmocka_unit_test(a_pool_that_loses_gets_only_trials),
+		cmocka_unit_test(uneven_work_goes_to_the_pool),
+		cmocka_unit_test(short_bursts_do_not_each_start_a_pool),
+		cmocka_unit_test(a_pool_that_cannot_help_goes_at_once),
 		cmocka_unit_test(slow_reads_are_read_ahead),
 		cmocka_unit_test(reading_that_finds_nothing_gets_only_trials),
 	};

@@ -6,7 +6,7 @@
 #include "postgres.h"
 
 #include "common/pg_prng.h"
-#include "parallel_apply/tracker.h"
+#include "parallel_apply/pool/tracker.h"
 #include "unit.h"
 
 #define BATCHES		200

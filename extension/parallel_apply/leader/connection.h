@@ -1,0 +1,13 @@
+/*
+ * connection.h
+ *		The leader's connection to the publisher.
+ */
+#ifndef PARALLEL_APPLY_CONNECTION_H
+#define PARALLEL_APPLY_CONNECTION_H
+
+#include "../parallel_apply.h"
+
+extern bool connection_publisher_awaits_flush(void);
+extern void connection_on_error(void (*before_error) (void));
+
+#endif							/* PARALLEL_APPLY_CONNECTION_H */

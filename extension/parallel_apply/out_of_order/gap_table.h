@@ -1,0 +1,39 @@
+/*
+ * gap_table.h
+ *		What is stored about transactions that committed ahead of older ones.
+ */
+#ifndef PARALLEL_APPLY_GAP_TABLE_H
+#define PARALLEL_APPLY_GAP_TABLE_H
+
+#include "../rows/records.h"
+
+/*
+ * A transaction whose commit starts at commit_lsn, and which the publisher
+ * committed at commit_time, has been applied.  A record of version 0.1.0 has
+ * no time, and stands for every commit that starts before end_lsn as well.
+ */
+typedef struct AppliedAhead
+{
+	XLogRecPtr	commit_lsn;
+	XLogRecPtr	end_lsn;
+	bool		has_time;
+	TimestampTz commit_time;
+} AppliedAhead;
+
+extern Oid	gap_table_find(void);
+extern Oid	gap_table_for_recording(void);
+extern void gap_table_record(Oid table, int64 publisher, StringInfoData transactions);
+extern List *gap_table_sweep(Oid table, int64 publisher, XLogRecPtr passed);
+extern void gap_table_forget(Oid subscription);
+
+extern bool gap_marker_write(Oid subscription);
+extern bool gap_marker_exists(Oid subscription);
+extern void gap_marker_remove(Oid subscription, int elevel);
+extern char *gap_marker_path(Oid subscription, char *path);
+
+extern TransactionId subscription_version(Oid subscription);
+
+/* gap_guards.c */
+extern void gap_guards_init(void);
+
+#endif							/* PARALLEL_APPLY_GAP_TABLE_H */

@@ -1,0 +1,90 @@
+/*
+ * attempt.c
+ *		Runs work whose errors are not for the user to see.
+ *
+ * Such work is only ever a shortcut.  When it fails, the leader applies the
+ * same changes as stock does, which raises any error that is real.  It never
+ * queues for a lock, so it is part of no deadlock, and holds up nobody who
+ * would queue behind it.
+ */
+#include "postgres.h"
+
+#include "../errors.h"
+#include "../rows/rows.h"
+#include "access/xact.h"
+#include "attempt.h"
+#include "give_way.h"
+#include "miscadmin.h"
+#include "replication/origin.h"
+#include "storage/proc.h"
+
+/*
+ * An abort of the whole transaction would release session locks, by which core
+ * sees a deadlock between the leader and its workers for streamed transactions.
+ * A subtransaction keeps them, but costs a transaction id of its own.
+ */
+static bool
+needs_subtransaction(void)
+{
+	for (int i = 0; i < NUM_LOCK_PARTITIONS && am_leader_apply_worker(); i++)
+		if (!dlist_is_empty(&MyProc->myProcLocks[i]))
+			return true;
+	return false;
+}
+
+/* Ends the local transaction with nothing done, and resets what core leaves as the error found it. */
+static void
+recover(void)
+{
+	HOLD_INTERRUPTS();
+	set_apply_error_context_change(0, NULL);
+
+	/* An abort advances the origin to this position, as a commit does. */
+	replorigin_session_origin_lsn = InvalidXLogRecPtr;
+	if (IsSubTransaction() && am_leader_apply_worker())
+	{
+		RollbackAndReleaseCurrentSubTransaction();
+		CommitTransactionCommand();
+	}
+	else
+		AbortOutOfAnyTransaction();
+	rows_after_abort();
+	in_remote_transaction = false;
+	MemoryContextSwitchTo(ApplyMessageContext);
+	RESUME_INTERRUPTS();
+}
+
+/*
+ * Calls work() in the current local transaction, which has just begun.  On an
+ * error, ends that transaction and returns false.
+ */
+bool
+attempt(void (*work) (void *argument), void *argument)
+{
+	bool		in_subtransaction = needs_subtransaction();
+	bool		gave_way;
+	ErrorData  *error;
+
+	Assert(IsTransactionState() && !IsSubTransaction());
+	if (in_subtransaction)
+		BeginInternalSubTransaction(NULL);
+	lock_waits_refused = true;
+	error = catch_error(work, argument, ApplyMessageContext);
+	lock_waits_refused = false;
+	gave_way = give_way_stop();
+	if (error == NULL && !gave_way)
+	{
+		if (in_subtransaction)
+			ReleaseCurrentSubTransaction();
+		MemoryContextSwitchTo(ApplyMessageContext);
+		return true;
+	}
+
+	/* These stop the leader, as they stop stock's apply worker. */
+	if (error != NULL && am_leader_apply_worker() && error_came_from_outside(error) &&
+		!(gave_way && error->sqlerrcode == ERRCODE_QUERY_CANCELED))
+		ReThrowError(error);
+	recover();
+	elog(DEBUG1, "pg_headway rolled back an attempt to apply faster: %s", gave_way ? "it held others up" : error->message);
+	return false;
+}

@@ -1,0 +1,14 @@
+/*
+ * give_way.h
+ *		Interrupts a merge that holds others up.
+ */
+#ifndef PARALLEL_APPLY_GIVE_WAY_H
+#define PARALLEL_APPLY_GIVE_WAY_H
+
+extern void give_way_start(bool (*is_early) (void));
+extern void give_way_note_table(Oid table);
+extern void give_way_hold_finished(bool holds);
+extern bool give_way_is_wanted(void);
+extern bool give_way_stop(void);
+
+#endif							/* PARALLEL_APPLY_GIVE_WAY_H */

@@ -1,0 +1,162 @@
+/*
+ * table_sync.c
+ *		In a table's sync worker: its first copy, and the catch-up after it.
+ *
+ * Core's COPY writes the rows.  If nothing that it runs can look for one, their
+ * B-tree entries wait, and are added in key order before the copy commits.
+ */
+#include "postgres.h"
+
+#include "table_sync.h"
+
+#include "../rows/plain.h"
+#include "../rows/sorted_fill.h"
+#include "../setbacks.h"
+#include "access/table.h"
+#include "access/xact.h"
+#include "access/xlog.h"
+#include "catalog/pg_inherits.h"
+#include "catalog/pg_subscription_rel.h"
+#include "miscadmin.h"
+#include "progress.h"
+#include "storage/ipc.h"
+#include "storage/lmgr.h"
+#include "utils/rel.h"
+
+static struct
+{
+	Source	   *source;			/* while its copy's index entries may wait */
+	Watch		partitions;
+	bool		owes_flush;
+}			sync_state;
+
+/*
+ * Returns how many tables hold the rows of this one, or 0 unless all its
+ * partitions are plain.  Stock locks only those that get a row, so this waits
+ * for no lock, and keeps none.
+ */
+static int
+count_plain_leaves(Relation table)
+{
+	int			leaves = 0;
+
+	if (table->rd_rel->relkind != RELKIND_PARTITIONED_TABLE)
+		return 1;
+	foreach_oid(oid, find_all_inheritors(RelationGetRelid(table), NoLock, NULL))
+	{
+		Relation	partition = ConditionalLockRelationOid(oid, AccessShareLock) ? try_table_open(oid, NoLock) : NULL;
+		bool		is_plain;
+
+		if (partition == NULL)
+			return 0;
+		is_plain = table_is_plain(partition, &sync_state.partitions);
+		leaves += partition->rd_rel->relkind == RELKIND_RELATION;
+		table_close(partition, AccessShareLock);
+		if (!is_plain)
+			return 0;
+	}
+	return leaves;
+}
+
+/* The copy may have failed for lack of temporary space, which stock does not need. */
+static void
+note_failure_at_exit(int code, Datum argument)
+{
+	if (sync_state.source != NULL)
+		setback_note(SETBACK_COPY_FAILED, MyLogicalRepWorker->relid);
+}
+
+/* Notes a relation's description.  The first one that a sync worker stores is that of the table which it is about to copy. */
+void
+table_sync_described(Source *source)
+{
+	FillOptions options = {.memory = maintenance_work_mem,.is_copy = true};
+	Relation	table;
+
+	if (!am_tablesync_worker() || MyLogicalRepWorker->relstate != SUBREL_STATE_DATASYNC || apply_workers == 0)
+		return;
+	table = table_open(MyLogicalRepWorker->relid, NoLock);
+	source_inspect(source, table);
+	watch_begin(&sync_state.partitions);
+	options.tables = source_is_plain(source, LOGICAL_REP_MSG_INSERT) ? count_plain_leaves(table) : 0;
+	table_close(table, NoLock);
+	if (options.tables == 0)
+		return;
+
+	options.may_spill = temp_file_limit < 0 && !setback_is_noted(SETBACK_COPY_FAILED, MyLogicalRepWorker->relid);
+	if (options.may_spill)
+		before_shmem_exit(note_failure_at_exit, 0);
+	sorted_fill_begin(&options);
+	sorted_fill_is_open = true;
+	sync_state.source = source;
+}
+
+/* Offers an index entry to the load that is under way.  Returns whether that has taken it. */
+bool
+table_sync_take_entry(Relation table, Relation index, Datum *values, bool *nulls, ItemPointer row)
+{
+	if (!sorted_fill_is_open)
+		return false;
+
+	/*
+	 * The copy does not lock a partition until it has a row for it, so one
+	 * may have stopped being plain.
+	 */
+	if (sync_state.source != NULL && table->rd_rel->relispartition && !watch_is_current(&sync_state.partitions))
+	{
+		Relation	root = sync_state.source->entry->localrel;
+
+		watch_begin(&sync_state.partitions);
+		if (!table_is_plain(table, &sync_state.partitions) || count_plain_leaves(root) == 0)
+		{
+			sorted_fill_end();
+			return false;
+		}
+	}
+	return sorted_fill_take(table, index, values, nulls, row);
+}
+
+static void
+name_copy(void *table_name)
+{
+	errcontext("COPY %s", (const char *) table_name);
+}
+
+/* If a copy has just read its last row, adds the index entries that wait. */
+void
+table_sync_end_copy(void)
+{
+	ErrorContextCallback context = {.previous = error_context_stack,.callback = name_copy};
+
+	if (sync_state.source == NULL)
+		return;
+	context.arg = sync_state.source->entry->remoterel.relname;
+	error_context_stack = &context;
+	sorted_fill_is_open = false;
+	if (sorted_fill_has_begun())
+		sorted_fill_end();
+	error_context_stack = context.previous;
+	sync_state.source = NULL;
+}
+
+/* The next sync worker acknowledges all that the origin has passed. */
+static void
+flush_at_exit(int code, Datum argument)
+{
+	XLogFlush(XactLastCommitEnd);
+}
+
+/*
+ * Sees each message of the catch-up before core does, and lets its commits
+ * share a flush.  Core acknowledges only what is flushed, and the commit that
+ * ends the catch-up is as durable as the subscription asks.
+ */
+void
+table_sync_message(const StringInfoData *message)
+{
+	if (apply_workers == 0 || message_type(message) != LOGICAL_REP_MSG_COMMIT || !IsTransactionState() ||
+		!commit_defer_flush() || sync_state.owes_flush)
+		return;
+	before_shmem_exit(flush_at_exit, 0);
+	sync_state.owes_flush = true;
+}

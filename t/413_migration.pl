@@ -1,0 +1,196 @@
+# A first copy and a long load fill their B-trees in key order, and survive what stock survives.
+use strict;
+use warnings FATAL => 'all';
+
+use Headway::Subscriber;
+use Test::More;
+
+my $publisher = Headway::Subscriber->new_publisher('publisher', stock => 1);
+my $subscriber = Headway::Subscriber->launch(
+	'subscriber', $publisher,
+	'pg_headway.debug_force_apply_pool' => 'off',
+	shared_buffers => '4MB',
+	maintenance_work_mem => '1MB',
+	max_locks_per_transaction => 10,
+	wal_retrieve_retry_interval => '100ms');
+$publisher->query('CREATE PUBLICATION chosen FOR TABLE gate');
+$subscriber->query('CREATE EXTENSION amcheck');
+$subscriber->subscribe($publisher, 'chosen', with => 'synchronous_commit = on');
+
+my $columns = '(id int NOT NULL, code text, serial int)';
+my $count = 20_000;
+
+sub rows
+{
+	my ($from, $to) = @_;
+	return "SELECT i::bigint * 7919 % 1000003 * 104729 % 1000003, md5(i::text), i FROM generate_series($from, $to) i";
+}
+
+# Publishes a full table, and starts its copy into the subscriber's definition.
+sub start_copy
+{
+	my ($name, $definition) = @_;
+	$publisher->query("CREATE TABLE $name $columns; INSERT INTO $name " . rows(1, $count) . "; ALTER PUBLICATION chosen ADD TABLE $name");
+	$subscriber->query("$definition; SELECT headway.reset_stats(); ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION");
+	return;
+}
+
+sub ends_whole
+{
+	my ($name, $what) = @_;
+	$subscriber->wait_until("SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel");
+	$subscriber->catch_up;
+	is($subscriber->contents($name), $publisher->contents($name), "$what: the rows are equal");
+	is( $subscriber->error_of(
+			"SELECT bt_index_parent_check(oid, true, false, true) FROM pg_class WHERE relkind = 'i' AND relam = 403 AND relname ~ '^$name'"),
+		'',
+		"$what: every B-tree has them all");
+	return;
+}
+
+sub indexed
+{
+	my ($name) = @_;
+	return "CREATE TABLE $name $columns; ALTER TABLE $name ADD PRIMARY KEY (id); CREATE INDEX ON $name (upper(code) DESC) INCLUDE (serial)";
+}
+
+start_copy('copied', indexed('copied') . '; CREATE INDEX ON copied (serial); CREATE INDEX ON copied USING hash (code)');
+ends_whole('copied', 'a first copy');
+is(int($subscriber->applied('sorted_index_entries') / $count), 2, 'the two B-trees with scattered keys were sorted, and no other index');
+$subscriber->query('CREATE INDEX rebuilt ON copied (id)');
+cmp_ok($subscriber->query("SELECT pg_relation_size('copied_pkey')::float / pg_relation_size('rebuilt')"), '<', 1.05, 'and are as small as new ones');
+$subscriber->query('DROP INDEX rebuilt');
+
+start_copy('tree',
+	"CREATE TABLE tree (id int PRIMARY KEY, code text, serial int) PARTITION BY HASH (id);"
+	  . join '', map { "CREATE TABLE tree_$_ PARTITION OF tree FOR VALUES WITH (MODULUS 3, REMAINDER $_);" } 0 .. 2);
+ends_whole('tree', 'partitions');
+is($subscriber->applied('sorted_index_entries'), $count, 'are sorted too');
+
+$subscriber->query(
+	q{CREATE FUNCTION follows(n int) RETURNS bool LANGUAGE plpgsql SET enable_seqscan = off AS
+		'BEGIN RETURN n <> 5000 OR EXISTS (SELECT FROM public.checked WHERE code = md5(''1'')); END'});
+start_copy('checked', "CREATE TABLE checked $columns; CREATE INDEX ON checked (code); ALTER TABLE checked ADD CHECK (public.follows(serial))");
+ends_whole('checked', "a table whose check looks for an earlier row");
+is($subscriber->applied('sorted_index_entries'), 0, 'is left to core');
+
+my $key = $publisher->query('SELECT id FROM (' . rows(10_000, 10_000) . ') r (id)');
+my $copy_waits = "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'transactionid'";
+
+# Runs the code that starts a copy of "held".  Returns the session of a user who took one of its keys meanwhile, and holds the copy up.
+sub hold_key
+{
+	my ($start) = @_;
+	my ($first, $second) = map { $subscriber->background_psql('postgres') } 1, 2;
+	$first->query_safe('BEGIN; INSERT INTO held VALUES (0, NULL, 5000)');
+	$start->();
+	$subscriber->wait_until($copy_waits);
+	$second->query_safe("BEGIN; INSERT INTO held VALUES ($key)");
+	$first->quit;
+	$subscriber->wait_until(
+		"SELECT phase, tuples_total FROM pg_stat_progress_create_index JOIN pg_stat_activity USING (pid)
+		WHERE index_relid = 'held_key'::regclass AND wait_event = 'transactionid'",
+		"building index: loading tuples in tree|$count");
+	return $second;
+}
+
+sub hold_key_again
+{
+	$subscriber->query('ALTER SUBSCRIPTION subscriber DISABLE');
+	$subscriber->restart;
+	$subscriber->query('TRUNCATE held');
+	return hold_key(sub { $subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE') });
+}
+
+{
+	$subscriber->query("CREATE TABLE held $columns; CREATE UNIQUE INDEX held_key ON held (id) WHERE id > 0; CREATE UNIQUE INDEX ON held (serial)");
+	my $user = hold_key(sub { start_copy('held', 'SELECT') });
+	pass('an operator sees the phase and its progress');
+	is($subscriber->query("SET lock_timeout = '1s'; SELECT count(*) FROM held WHERE id = $key; VACUUM held"), 0, 'readers and VACUUM do not wait');
+
+	my $offset = -s $subscriber->logfile;
+	$user->query_safe('COMMIT');
+	$user->quit;
+	$subscriber->wait_for_log(qr/duplicate key value violates unique constraint "held_key"\n.*Key \(id\)=\($key\) already exists.\n.*COPY held/, $offset);
+	is($subscriber->query('SELECT count(*) FROM held'), 1, "a duplicate gives COPY's error, and leaves no row of the copy");
+
+	$user = hold_key_again();
+	$offset = -s $subscriber->logfile;
+	$subscriber->query("SELECT pg_cancel_backend(pid) FROM pg_stat_activity WHERE wait_event = 'transactionid'");
+	$subscriber->wait_for_log(qr/canceling statement due to user request/, $offset);
+	is($subscriber->query('SELECT count(*) FROM held'), 0, 'so does a cancel');
+
+	my $last_user = hold_key_again();
+	$user->{run}->kill_kill;
+	$subscriber->power_cut(seed => 1);
+	$last_user->{run}->kill_kill;
+	$subscriber->start;
+	ends_whole('held', 'after a duplicate, a cancel and a power cut');
+}
+
+{
+	my $temporary = $subscriber->data_dir . '/base/pgsql_tmp';
+	mkdir $temporary;
+	chmod 0500, $temporary or die "could not chmod $temporary: $!";
+	my $log = $subscriber->log_of(sub { start_copy('cramped', indexed('cramped')); ends_whole('cramped', 'with no temporary space') });
+	is(scalar(() = $log =~ /ERROR: +could not create temporary file/g), 1, 'the first try names the cause, and the second needs none');
+	chmod 0700, $temporary or die "could not chmod $temporary: $!";
+
+	$subscriber->set(temp_file_limit => 0);
+	$log = $subscriber->log_of(sub { start_copy('limited', indexed('limited')); ends_whole('limited', 'with temp_file_limit') });
+	unlike($log, qr/ERROR/, 'no try fails');
+	$subscriber->set(temp_file_limit => -1);
+}
+
+# The copy waits for a lock while the backlog grows.
+{
+	my $user = $subscriber->background_psql('postgres');
+	my $syncs = "SELECT sum(fsyncs) FROM pg_stat_io WHERE object = 'wal' AND backend_type = 'background worker'";
+	$subscriber->query("CREATE TABLE behind $columns; CREATE UNIQUE INDEX ON behind (serial)");
+	$user->query_safe('BEGIN; INSERT INTO behind VALUES (0, NULL, 1)');
+	start_copy('behind', 'SELECT');
+	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'transactionid'");
+	$publisher->query($subscriber->each_of(1000, 'INSERT INTO behind VALUES (0, NULL, -i)'));
+	$subscriber->catch_up;
+	my $before = $subscriber->query($syncs);
+	$user->quit;
+	ends_whole('behind', 'the catch-up after a copy');
+	is($subscriber->applied('fast_changes'), 1000, 'keeps its state for the table');
+	cmp_ok($subscriber->statistics($syncs) - $before, '<', 200, 'and shares its flushes');
+}
+
+$publisher->set(logical_decoding_work_mem => '64MB');
+$subscriber->query('SELECT headway.reset_stats()');
+$publisher->query('ALTER TABLE copied ADD PRIMARY KEY (id); BEGIN; INSERT INTO copied ' . rows(20_001, 35_000) . '; UPDATE copied SET code = NULL WHERE serial > 34990; COMMIT');
+ends_whole('copied', 'a long load, and updates of its last rows');
+cmp_ok($subscriber->applied('sorted_index_entries'), '>', 15_000, 'its entries were sorted');
+
+{
+	$subscriber->query('INSERT INTO copied ' . rows(45_000, 45_000) . '; INSERT INTO copied ' . rows(45_100, 45_110));
+	$subscriber->query('ALTER SUBSCRIPTION subscriber SET (disable_on_error); ALTER SUBSCRIPTION subscriber DISABLE');
+	$subscriber->wait_until('SELECT count(pid) = 0 FROM pg_stat_subscription');
+	$publisher->query('INSERT INTO copied ' . rows(35_001, 46_000));
+	my $error = $subscriber->next_error;
+	$subscriber->set('pg_headway.apply_workers' => 0);
+	like($error, qr/conflict=insert_exists/, 'duplicates in a long load');
+	is($error, $subscriber->next_error, "give core's error, for the first of them");
+	$subscriber->set('pg_headway.apply_workers' => 4);
+	$subscriber->query('DELETE FROM copied WHERE serial >= 45000; ALTER SUBSCRIPTION subscriber ENABLE');
+	ends_whole('copied', 'once they are gone');
+}
+
+$publisher->set(logical_decoding_work_mem => '64kB');
+{
+	my $log = $subscriber->log_of(
+		sub {
+			$publisher->query(
+				q{DO $$ BEGIN FOR i IN 1..5000 LOOP BEGIN
+					INSERT INTO tree VALUES (-i); IF i % 100 = 0 THEN RAISE 'undone'; END IF;
+				EXCEPTION WHEN raise_exception THEN END; END LOOP; END $$});
+			ends_whole('tree', 'a streamed transaction with more savepoints than there are locks');
+		});
+	is(scalar(() = $log =~ /will restart to write remote transaction/g), 1, 'after one restart');
+	unlike($log, qr/out of shared memory/, 'and the lock table was never full');
+}
+
+done_testing();
