@@ -32,7 +32,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "Page writes often wait. Raise pg_headway.double_write_buffers or double_write_log_size."
+          summary: "Page writes often wait. Raise pg_headway.double_write_buffers, or unset double_write_log_size."
       - alert: HeadwayApplyMostlySerial
         expr: rate(headway_apply_serial_transactions[10m]) > rate(headway_apply_parallel_transactions[10m]) + rate(headway_apply_inline_transactions[10m]) / 2
         for: 30m

@@ -10,7 +10,7 @@ SELECT columns_are('headway', 'double_writes',
 SELECT results_eq($$SELECT name, boot_val, context FROM pg_settings
                     WHERE name ~ '^pg_headway.(torn|double_write_[bl])' ORDER BY 1$$,
                   $$VALUES ('pg_headway.double_write_buffers', '2048', 'postmaster'),
-                           ('pg_headway.double_write_log_size', '128', 'postmaster'),
+                           ('pg_headway.double_write_log_size', '0', 'postmaster'),
                            ('pg_headway.torn_page_protection', 'full_pages', 'sighup')$$,
                   'defaults and contexts');
 SELECT is((SELECT enumvals FROM pg_settings WHERE name = 'pg_headway.torn_page_protection'),

@@ -1,9 +1,9 @@
 # The storage fault run: seeded power cuts under DDL on every kind of index, on
 # primaries, on standbys at their defaults, on standbys that have just been
-# promoted, and during recovery, with backups, rewinds and changes of mode
-# between them.  A stock standby that never loses power is the oracle.
+# promoted, and during recovery, with backups, snapshots, rewinds, stopped starts
+# and changes of mode between them.  A stock standby that never loses power is the oracle.
 #
-# CLUSTER_BUILD=0.1.0 plays the rounds on that release, with double writes set on its
+# CLUSTER_BUILD=0.1.0 or 0.2.0 plays the rounds on that release, with double writes set on its
 # standbys and no backups from them, which it refuses.  It goes on after a fault.
 use strict;
 use warnings FATAL => 'all';
@@ -15,6 +15,7 @@ use Headway::Rewind;
 use Headway::Releases;
 use Headway::Seeds;
 use Test::More;
+use Time::HiRes ();
 
 my %small = (
 	shared_buffers => '2MB',
@@ -135,6 +136,38 @@ sub cut_during_recovery
 	return;
 }
 
+# Stops a start, cleanly or not, at some point of its way.
+sub stop_during_start
+{
+	my ($node) = @_;
+	my $pid_file = $node->data_dir . '/postmaster.pid';
+	$node->start_in_background->finish;
+	Headway::Wait::wait_for('the postmaster', sub { -s $pid_file && PostgreSQL::Test::Utils::slurp_file($pid_file) =~ /^(starting|standby|ready)/m });
+	Time::HiRes::sleep(rand 0.1);
+	PostgreSQL::Test::Utils::system_log(qw(pg_ctl stop -s -D), $node->data_dir, '-m', rand() < 0.7 ? 'fast' : 'immediate');
+	$happened{'stopped starts'}++;
+	return;
+}
+
+# Takes a primary that has been cut back to that state of its data volume, after it has written more WAL.
+sub return_to_snapshot
+{
+	my ($cluster, $seed) = @_;
+	my $node = $cluster->{primary};
+	my ($data, $snapshot) = ($node->data_dir, $node->basedir . '/snapshot');
+	PostgreSQL::Test::Utils::system_or_bail(qw(rsync -a --exclude=/pg_wal), "$data/", $snapshot);
+	must_start($node);
+	$cluster->{churn}->settle($node);
+	start_load($cluster, $seed + 3);
+	$node->query('CHECKPOINT') if rand() < 0.5;
+	$node->power_cut(loss => 0);
+	stop_load($cluster);
+	PostgreSQL::Test::Utils::system_or_bail(qw(rsync -a --delete --ignore-times --exclude=/pg_wal), "$snapshot/", $data);
+	File::Path::rmtree($snapshot);
+	$happened{snapshots}++;
+	return;
+}
+
 # Perhaps changes the mode, cuts every node under load, and starts them again.
 sub cut_all
 {
@@ -161,7 +194,12 @@ sub cut_all
 	stop_load($cluster);
 
 	$nodes[0]->configure('pg_headway.torn_page_protection' => $cluster->{mode});
+
+	# A small log is trimmed all the time, and one at its default never.
+	$_->configure('pg_headway.double_write_log_size' => rand() < 0.4 ? '1MB' : '128MB') for @nodes;
+	return_to_snapshot($cluster, $seed) if $cluster->{standby} && !$options{databases} && $seed % 4 == 3;
 	cut_during_recovery($seed, $nodes[0]) if rand() < 0.3;
+	stop_during_start($nodes[ rand @nodes ]) if rand() < 0.3;
 	must_start($_) for @nodes;
 	return;
 }

@@ -33,7 +33,7 @@ sub change_first_page
 		$trims = $node->double_writes('log_trims');
 		$node->query('UPDATE t SET version = version + 1 WHERE id = 1');
 		$node->write_out;
-	} until $node->query("SELECT log_trims = $trims AND log_bytes_used < 2^20 FROM headway.double_writes") eq 't';
+	} until $node->query("SELECT log_trims = $trims AND log_bytes_used < (2^21 - 2^14) * 3 / 4 FROM headway.double_writes") eq 't';
 	return $node->contents('t');
 }
 
@@ -58,6 +58,7 @@ sub change_first_page
 		q{DO $$ BEGIN FOR i IN 1..40 LOOP
 			UPDATE t SET version = version + 1, filler = md5(random()::text) WHERE id % 5 = i % 5;
 			COMMIT; PERFORM pg_buffercache_evict_relation('t');
+			IF i % 2 = 0 THEN CHECKPOINT; END IF;
 		END LOOP; END $$});
 	my $expected = change_first_page();
 	cmp_ok($node->double_writes('log_bytes'), '>', 2 * 2**21, 'the log has wrapped');
@@ -70,7 +71,7 @@ for my $seed (1 .. 3)
 	change_first_page();
 	$node->query('UPDATE t SET version = version + 1');
 	my $expected = $node->contents('t');
-	$node->inject_fault(path => 'pg_wal/*write_log', on => 'sync', action => 'cut');
+	$node->inject_fault(path => 'pg_serial/*write_log', on => 'sync', action => 'cut');
 	my $eviction = $node->in_background("SELECT pg_buffercache_evict_relation('t')");
 	$node->wait_for_fault;
 	cmp_ok($node->power_cut(seed => $seed), '>', 0, 'the cut tears the last batch');
@@ -139,7 +140,7 @@ $node->configure(wal_level => 'replica');
 $node->restart;
 {
 	my $copy = "COPY loaded FROM PROGRAM 'seq 100000'";
-	$node->query("CREATE TABLE loaded (id int); $copy");
+	$node->query("CHECKPOINT; SELECT headway.reset_stats(); CREATE TABLE loaded (id int); $copy");
 	$node->write_out;
 	cmp_ok($node->double_writes('pages_bypassed'), '>', 400, 'the new pages of a bulk load need no copy');
 	$node->query('CHECKPOINT; DELETE FROM loaded');

@@ -9,15 +9,18 @@ use PostgreSQL::Test::Utils;
 use Test::More;
 
 my $node = Headway::DoubleWriter->launch('node');
-$node->query('CREATE TABLE t AS SELECT 0 AS version; CHECKPOINT');
+$node->query(join('', map { "CREATE TABLE $_ AS SELECT 0 AS version;" } 't', map { "fresh_$_" } 1 .. 12) . 'CHECKPOINT');
 my $heap = $node->path_of('t');
 
+my $tables = 0;
+
+# Each makes a batch, since it also changes a page for the first time.
 sub write_versions
 {
 	my ($count) = @_;
 	for (1 .. $count)
 	{
-		$node->query('UPDATE t SET version = version + 1');
+		$node->query('UPDATE t SET version = version + 1; INSERT INTO fresh_' . ++$tables . ' VALUES (0)');
 		$node->write_out;
 	}
 	return;
@@ -54,14 +57,14 @@ my @damage = (
 	[ 'a foreign marker', 'another cluster', sub { restamp_state_file($node->marker, 'cluster') } ],
 	[ 'a newer marker', 'format', sub { restamp_state_file($node->marker, 'version') } ],
 	[ 'a missing log', 'is missing', sub { unlink $node->log_file } ],
-	[ 'a short log', 'is damaged', sub { truncate $node->log_file, 100_000 } ],
+	[ 'a short log', 'is shorter than it was', sub { truncate $node->log_file, 2_000_000 } ],
 	[ 'a foreign log', 'another cluster', sub { restamp_state_file($node->log_file, 'cluster') } ],
 	[ 'a newer log', 'format', sub { restamp_state_file($node->log_file, 'version') } ],
 	[
 		'a damaged batch before a whole one',
 		'is damaged at position',
 		sub {
-			my $tail = unpack 'x40 Q', $good->{ $node->marker };
+			my $tail = unpack 'x64 Q', $good->{ $node->marker };
 			overwrite($node->log_file, 4096 + $tail + 100, 'rot');
 		}
 	]);
@@ -79,7 +82,7 @@ like($node->refusal, qr/only pg_headway can recover.*shared_preload_libraries/s,
 $node->configure(shared_preload_libraries => 'pg_headway', 'pg_headway.double_write_log_size' => '4MB');
 $node->start;
 cmp_ok($node->double_writes('pages_restored'), '>', 0, 'the right files are used, whatever the size is now');
-is(-s $node->log_file, 2**22 + 4096, 'and the log is made anew');
+is(-s $node->log_file, 2**22 + 4096, 'and the log is cut to that');
 is($node->query('TABLE t'), 3, 'nothing is lost');
 
 # Crash, take the way out to run on stock binaries, come back.

@@ -16,6 +16,7 @@ my $touch_every_page = 'UPDATE ledger_accounts SET balance = balance WHERE accou
 
 sub commit_some
 {
+	$node->query('CHECKPOINT');
 	$ledger->start($node);
 	$ledger->wait_for_commits(200);
 	$ledger->stop;
@@ -91,6 +92,15 @@ sub hold_up_staging
 	$node->start;
 	is($node->query('TABLE alone'), 2, 'a page that is torn while it overtakes staging is repaired');
 
+	$node->query("SET allow_in_place_tablespaces = on; CREATE TABLESPACE elsewhere LOCATION ''; CHECKPOINT");
+	$node->inject_fault(path => $node->query("SELECT pg_relation_filepath('broken')"), on => 'write', action => 'EIO');
+	$node->query("UPDATE broken SET version = 4; SELECT pg_buffercache_evict_relation('broken'); UPDATE sound SET version = 4");
+	is($node->error_of('ALTER TABLE sound SET TABLESPACE elsewhere; CREATE UNLOGGED TABLE scratch (id serial)'), '',
+		'commands that need the files of other tables work meanwhile');
+	is($node->query('TABLE sound'), 4, 'and find their staged pages there');
+	$node->clear_faults;
+	$node->query('ALTER TABLE sound SET TABLESPACE pg_default; DROP TABLESPACE elsewhere');
+
 	$node->configure(wal_level => 'minimal', max_wal_senders => 0, wal_skip_threshold => 0);
 	$node->restart;
 	my $session = $node->background_psql('postgres');
@@ -106,10 +116,8 @@ sub hold_up_staging
 }
 
 for my $fault (
-	[ 'pg_wal/*write_log', 'write', 'EIO' ],
-	[ 'pg_wal/*write_log', 'write', 'ENOSPC' ],
-	[ 'pg_wal/*write_log', 'sync', 'EIO' ],
-	[ 'pg_wal/*write_log', 'close', 'EIO' ],
+	[ 'pg_serial/*write_log', 'sync', 'EIO' ],
+	[ 'pg_serial/*write_log', 'close', 'EIO' ],
 	[ $heap_pattern, 'sync', 'EIO' ],
 	[ $heap_pattern, 'close', 'ENOSPC' ])
 {
@@ -128,28 +136,42 @@ for my $fault (
 	nothing_is_lost("$action on a $on of $path");
 }
 
+for my $error (qw(EIO ENOSPC))
+{
+	commit_some();
+	my $before = slurp_file($heap);
+	$node->inject_fault(path => 'pg_serial/*write_log', on => 'write', action => $error);
+	like($node->error_of('CHECKPOINT'), qr/checkpoint request failed/, "$error on a write of the log fails the checkpoint, as one of a table would");
+	ok(slurp_file($heap) eq $before, 'no page went home ahead of its copy');
+	$node->clear_faults;
+	is($node->error_of('CHECKPOINT'), '', 'and the server goes on');
+	nothing_is_lost("$error on a write of the log");
+}
+
 for my $on (qw(sync close))
 {
 	commit_some();
-	$node->inject_fault(path => 'pg_wal/*writes.required', on => $on, action => 'EIO');
+	$node->inject_fault(path => 'pg_serial/*writes.required', on => $on, action => 'EIO');
 	like($node->error_of('CHECKPOINT'), qr/checkpoint request failed/, "EIO on a $on of the marker fails the checkpoint");
 	nothing_is_lost("EIO on a $on of the marker");
 }
 
 {
 	my $each_table = q{DO $$ BEGIN FOR i IN 1..100 LOOP EXECUTE format('STATEMENT', i); END LOOP; END $$;};
-	$node->query(($each_table =~ s/STATEMENT/CREATE TABLE many_%s AS SELECT gen_random_uuid() a FROM generate_series(1, 400)/r) . 'CHECKPOINT');
-	$node->configure('pg_headway.double_write_log_size' => '2MB');
+	$node->configure(wal_skip_threshold => '2MB');
+	$node->reload;
+	$node->query(($each_table =~ s/STATEMENT/CREATE TABLE many_%s AS SELECT gen_random_uuid() a FROM generate_series(1, 900)/r) . 'CHECKPOINT');
+	$node->configure('pg_headway.double_write_log_size' => '1MB');
 	$node->restart;
 	$node->inject_fault(path => $node->query("SELECT pg_relation_filepath('many_1')"), on => 'sync', action => 'EIO');
 	my $offset = -s $node->logfile;
 	$node->error_of((($each_table =~ s/STATEMENT/UPDATE many_%s SET a = gen_random_uuid()/r) . 'SELECT FROM pg_buffercache_evict_all();') x 2);
 	ok($node->wait_for_log(qr/PANIC: +could not fsync file "base/, $offset), 'a trim of many files hears of the failure of one');
-	$node->configure('pg_headway.double_write_log_size' => '32MB');
+	$node->configure('pg_headway.double_write_log_size' => 0);
 	nothing_is_lost('EIO in a trim');
 }
 
-for my $path ('pg_wal/*write_log', $heap_pattern)
+for my $path ('pg_serial/*write_log', $heap_pattern)
 {
 	commit_some();
 	$node->inject_fault(path => $path, on => 'write', action => 'short', count => 5);
@@ -160,7 +182,7 @@ for my $path ('pg_wal/*write_log', $heap_pattern)
 
 $node->protect_by('full_pages');
 $node->query('CHECKPOINT');
-$node->inject_fault(path => 'pg_wal/*write_log.tmp', on => 'write', action => 'ENOSPC');
+$node->inject_fault(path => 'pg_serial/*write_log.tmp', on => 'write', action => 'ENOSPC');
 my $offset = -s $node->logfile;
 $node->set('pg_headway.torn_page_protection' => 'double_writes');
 $node->wait_for_log(qr/double writes could not start/, $offset);
@@ -168,7 +190,7 @@ is($node->query('SHOW full_page_writes'), 'on', 'with no room for the log, image
 like($node->query("SELECT active, detail FROM headway.status WHERE feature = 'double_writes'"),
 	qr/^f\|.*could not be set up/, 'and the status says so');
 $node->clear_faults;
-$node->inject_fault(path => 'pg_wal/*write_log.tmp', on => 'write', action => 'stall');
+$node->inject_fault(path => 'pg_serial/*write_log.tmp', on => 'write', action => 'stall');
 $node->reload;
 $node->wait_for_fault;
 like($node->query("SELECT active, detail FROM headway.status WHERE feature = 'double_writes'"),

@@ -70,13 +70,13 @@ for my $mode (qw(off full_pages double_writes))
 
 # Each step of a change of mode ends with the sync of one of these files.
 my @steps = (
-	[ 'double_writes', 'pg_wal/*write_log.tmp' ],
-	[ 'double_writes', 'pg_wal/*writes.required.tmp' ],
-	[ 'double_writes', 'pg_wal/*writes.required' ],
-	[ 'double_writes', 'pg_wal/*write_log', 1 ],
-	[ 'full_pages', 'pg_wal/*write_log' ],
+	[ 'double_writes', 'pg_serial/*write_log.tmp' ],
+	[ 'double_writes', 'pg_serial/*writes.required.tmp' ],
+	[ 'double_writes', 'pg_serial/*writes.required' ],
+	[ 'double_writes', 'pg_serial/*write_log', 1 ],
+	[ 'full_pages', 'pg_serial/*write_log' ],
 	[ 'full_pages', 'base/*' ],
-	[ 'full_pages', 'pg_wal/*writes.required' ],
+	[ 'full_pages', 'pg_serial/*writes.required' ],
 	[ 'full_pages', 'global/pg_control' ]);
 for my $index (0 .. $#steps)
 {

@@ -69,7 +69,9 @@ for my $strategy (qw(wal_log file_copy))
 for my $tablespace (qw(elsewhere pg_default))
 {
 	stage_in('original');
-	$node->query("ALTER DATABASE original SET TABLESPACE $tablespace");
+
+	# The commit flushes the drop of the old files, which ends the standby's sessions there.
+	$node->query("ALTER DATABASE original SET TABLESPACE $tablespace; SELECT pg_logical_emit_message(true, '', '')");
 	holds_version("ALTER DATABASE SET TABLESPACE $tablespace", 'original', ++$version);
 }
 

@@ -40,7 +40,7 @@ $node->query("SELECT pg_create_restore_point('target'); UPDATE ledger_accounts S
 my $segment = $node->query('SELECT pg_walfile_name(pg_switch_wal())');
 $node->wait_until("SELECT last_archived_wal >= '$segment' FROM pg_stat_archiver");
 cmp_ok($node->double_writes('pages_written'), '>', 0, 'double writes ran during the backups');
-is_deeply([ glob $node->backup_dir . '/*/pg_wal/pg_headway*' ], [], 'which leave its files out');
+is_deeply([ glob $node->backup_dir . '/*/*/pg_headway*' ], [], 'which leave its files out');
 
 for my $backup ([ 'full' ], [ 'incremental', combine_with_prior => ['full'] ])
 {

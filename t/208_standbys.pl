@@ -35,27 +35,18 @@ sub replayed_by
 	return;
 }
 
-sub images_are
-{
-	my ($shown, $when) = @_;
-	$primary->wait_until('SHOW full_page_writes', $shown);
-	$primary->query('CHECKPOINT');
-	is($primary->query('SELECT full_page_writes FROM pg_control_checkpoint()'), $shown eq 'on' ? 't' : 'f', "images are $shown $when");
-	return;
-}
-
 $primary->wait_until('SELECT count(*) = 2 FROM headway.wal_senders WHERE standby_protects_pages IS NOT NULL');
 $primary->set('pg_headway.torn_page_protection' => 'double_writes');
 $primary->wait_until_active('double_writes');
-images_are('on', 'for a stock standby');
+$primary->images_are('on', 'for a stock standby');
 like($primary->status, qr/^t\|Full-page images are on for standby "stock" \(it lacks double writes\)\./, 'the status names it');
 is($streaming->status, 'f|', 'the others need no double writes yet');
 
 $stock->stop;
-images_are('on', 'while it is away');
+$primary->images_are('on', 'while it is away');
 $primary->power_cut;
 $primary->start;
-images_are('on', 'and after the primary has crashed meanwhile');
+$primary->images_are('on', 'and after the primary has crashed meanwhile');
 like($primary->status, qr/"stock" \(.*not connected now\)/, 'the status says that it is away');
 
 {
@@ -76,17 +67,17 @@ like($primary->status, qr/"stock" \(.*not connected now\)/, 'the status says tha
 
 follow($stock, $streaming);
 $stock->start;
-$primary->wait_until(qq{SELECT detail ~ '"streaming" \\(a standby below it' FROM headway.status WHERE feature = 'double_writes'});
+$primary->wait_until(qq{SELECT detail ~ '"streaming" \\(a standby, slot or archive below it' FROM headway.status WHERE feature = 'double_writes'});
 $primary->set('pg_headway.allow_unprotected_standbys' => 'on');
-images_are('off', 'once the operator allows unprotected standbys');
+$primary->images_are('off', 'once the operator allows unprotected standbys');
 like($primary->status, qr/^t\|Standbys that do not protect their pages: 1/, 'which the status counts');
 $primary->set('pg_headway.allow_unprotected_standbys' => 'off');
-images_are('on', 'for a stock standby at the end of a cascade');
+$primary->images_are('on', 'for a stock standby at the end of a cascade');
 
 $stock->stop;
 $stock->use_stock(0);
 $stock->start;
-images_are('off', 'once that has pg_headway');
+$primary->images_are('off', 'once that has pg_headway');
 $stock->stop;
 
 $primary->query("SELECT pg_create_physical_replication_slot('for_stock')");
@@ -95,12 +86,12 @@ follow($stock, $primary);
 $stock->configure(primary_slot_name => 'for_stock');
 my $log_offset = -s $primary->logfile;
 $stock->start;
-images_are('on', 'again for a stock standby with a slot');
+$primary->images_are('on', 'again for a stock standby with a slot');
 ok($primary->wait_for_log(qr/WARNING: +standby "stock" follows WAL without full-page images/, $log_offset), 'which is warned of the WAL that it missed');
 $stock->stop;
 $primary->wait_until('SELECT NOT active FROM pg_replication_slots');
 $primary->query("SELECT pg_drop_replication_slot('for_stock'); CHECKPOINT");
-images_are('off', 'once its slot is dropped');
+$primary->images_are('off', 'once its slot is dropped');
 
 my @hooked = ($streaming, $cascaded, $from_archive);
 replayed_by(@hooked);
@@ -129,7 +120,7 @@ check_says($cascaded, 1, qr/NOT safe.*WAL without full-page images to replay/, '
 
 # Without a log, a standby leaves that WAL alone.
 unlink $cascaded->log_file;
-$cascaded->inject_fault(path => 'pg_wal/*write_log.tmp', on => 'write', action => 'ENOSPC');
+$cascaded->inject_fault(path => 'pg_serial/*write_log.tmp', on => 'write', action => 'ENOSPC');
 $primary->query('UPDATE t SET id = -id');
 my $offset = -s $cascaded->logfile;
 my $start = $cascaded->start_in_background;
@@ -144,7 +135,7 @@ is($cascaded->contents('t'), $primary->contents('t'), 'it follows again when it 
 $cascaded->set('pg_headway.torn_page_protection' => 'off');
 $cascaded->wait_until("SELECT NOT active FROM headway.status WHERE feature = 'double_writes'");
 $streaming->wait_until('SELECT NOT standby_protects_pages FROM headway.wal_senders');
-images_are('off', 'for a standby whose own operator has waived protection');
+$primary->images_are('off', 'for a standby whose own operator has waived protection');
 $cascaded->kill_all;
 
 # On stock this ends in "WAL contains references to invalid pages".
@@ -168,7 +159,7 @@ check_says($streaming, 1, qr/NOT safe/, 'stock is not safe before WAL that has o
 $streaming->start;
 $primary->wait_for_catchup($streaming);
 
-$streaming->inject_fault(path => 'pg_wal/*writes.required', on => 'sync', action => 'cut');
+$streaming->inject_fault(path => 'pg_serial/*writes.required', on => 'sync', action => 'cut');
 $streaming->query('SELECT FROM pg_buffercache_evict_all()');
 my $promotion = $streaming->in_background('SELECT pg_promote(); CHECKPOINT');
 $streaming->wait_for_fault;

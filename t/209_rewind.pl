@@ -29,7 +29,7 @@ commit_some($old);
 $old->wait_for_catchup($new);
 
 # No restartpoint or checkpoint of the new primary can complete for now.
-$new->inject_fault(path => 'pg_wal/*writes.required', on => 'sync', action => 'stall');
+$new->inject_fault(path => 'pg_serial/*writes.required', on => 'sync', action => 'stall');
 $new->query('SELECT pg_promote(false)');
 $new->wait_until('SELECT NOT pg_is_in_recovery()');
 commit_some($old);
@@ -42,7 +42,7 @@ my ($succeeded, $output) = rewind($old, $new);
 ok(-e $old->data_dir . "/$_", "a user's $_ is copied") for @users_files;
 like($output, qr/restored [1-9]\d* pages/, "pg_rewind's recovery of the target repairs it");
 ok($succeeded, 'a source that has completed no checkpoint since its promotion is accepted');
-is_deeply([ glob($old->state_file('*')), glob($old->guard . '*') ], [], "none of pg_headway's files is copied");
+is_deeply([ glob($old->state_file('*')), glob($old->data_dir . '/pg_serial/*'), glob($old->guard . '*') ], [], "none of pg_headway's files is copied");
 $new->clear_faults;
 
 sub rejoins
@@ -156,6 +156,18 @@ for my $statement ('VACUUM queue', 'TRUNCATE queue', 'DROP TABLE queue; CREATE T
 	$old->stop;
 	rewind($old, $new);
 	rejoins('after a change during the common checkpoint', 'hinted');
+}
+
+# COPY adds many pages at a time, and leaves those that it does not need zero, with no WAL.
+{
+	my $load = sub { "COPY regrown (id) FROM PROGRAM 'seq $_[0]';" };
+	$new->query("CREATE TABLE regrown (id int PRIMARY KEY, pad char(100) DEFAULT ''); INSERT INTO regrown VALUES (0);"
+		  . $load->(12_000)
+		  . 'DELETE FROM regrown WHERE id > 0; VACUUM (TRUNCATE false) regrown; CHECKPOINT');
+	fail_over('VACUUM regrown;' . $load->(4500));
+	$new->query($load->(12_000));
+	rewind($old, $new);
+	rejoins('after the target has truncated a table and grown it again', 'regrown');
 }
 
 done_testing();

@@ -80,6 +80,18 @@ for my $images (0, 1)
 	$primary->query('DROP TABLE t');
 }
 
+# A split that takes a deleted page, and then fails, leaves that page zero without WAL.
+{
+	$primary->query('CREATE EXTENSION pageinspect; CREATE TABLE t (i int PRIMARY KEY); INSERT INTO t SELECT generate_series(1, 5000); CHECKPOINT');
+	$primary->query('DELETE FROM t WHERE i BETWEEN 1000 AND 3000; VACUUM t; INSERT INTO kept VALUES (0)');
+	my $block = $primary->query("SELECT min(blkno) FROM bt_multi_page_stats('t_pkey', 1, -1) WHERE type = 'd'");
+	my $path = $primary->path_of('t_pkey');
+	$primary->power_cut(loss => 0);
+	overwrite($path, $block * 8192, "\0" x 8192);
+	recovers($primary, 'a crash after a deleted B-tree page was wiped');
+	is($primary->query("SELECT bt_index_parent_check('t_pkey', true); DROP TABLE t"), '', 'its index is sound');
+}
+
 {
 	$primary->query('CHECKPOINT; CREATE UNLOGGED TABLE unlogged AS SELECT 1 AS i');
 	my $path = $primary->path_of('unlogged');

@@ -48,7 +48,7 @@ $node->use_stock(0);
 
 move($_, "$_.lost") for $node->marker, $node->log_file;
 like($node->refusal, qr/cannot repair torn pages: .* is missing.*To start without repair, remove .*pg_replslot/s,
-	'a copy of the data volume that has only the WAL of pg_wal is refused, with the way out');
+	'a data directory that has lost the log is refused, with the way out');
 command_checks_all([ 'pg_headway_check', $node->data_dir ], 1, [qr/NOT safe.*pg_replslot/s], [], 'pg_headway_check knows');
 $node->configure(shared_preload_libraries => '');
 like($node->refusal, qr/only pg_headway can recover.*pg_replslot/, 'and so does the server without the library');

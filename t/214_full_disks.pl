@@ -24,7 +24,7 @@ for my $checkpointing (0, 1)
 		$spread = $primary->in_background("SELECT pg_backup_start('spread', false)");
 		$primary->wait_for_event('checkpointer', 'CheckpointWriteDelay');
 	}
-	$primary->inject_fault(path => "base/$oid/[0-9]*", on => 'write', action => 'ENOSPC', skip => 150);
+	$primary->inject_fault(path => "base/$oid/[0-9]*", on => 'write', action => 'full', skip => 150);
 	like($primary->error_of("CREATE DATABASE copy_$oid OID $oid"), qr/ERROR: .*No space left/,
 		'CREATE DATABASE on a full disk fails' . ($checkpointing ? ' during a checkpoint' : ''));
 	$primary->clear_faults;
@@ -42,7 +42,7 @@ for my $stop (qw(fast immediate))
 		$primary->query('UPDATE t SET i = i + 1 WHERE i < 100; CHECKPOINT');
 		$primary->wait_for_catchup($standby);
 		$node->stop($stop);
-		$node->inject_fault(path => 'pg_wal/pg_headway*', on => 'write', action => 'full');
+		$node->inject_fault(path => '*/pg_headway*', on => 'write', action => 'full');
 		my $guard = (stat($stop eq 'fast' ? $node->guard =~ s{pg_replslot/(.*)}{pg_stat_tmp/$1.tmp}r : $node->guard))[1];
 		$node->start;
 		like($node->status, qr/^t\|/, 'the ' . $node->name . " has double writes after a $stop stop, with no free space");
@@ -51,21 +51,42 @@ for my $stop (qw(fast immediate))
 	}
 }
 
-# Half of what is free, or less, is for the log.
-my $too_large = 64 * 1024;
-$primary->configure('pg_headway.double_write_log_size' => $too_large, max_wal_size => '2000GB');
-like($primary->log_of(sub { $primary->restart }), qr/no room in "pg_wal" for a double-write log.*double_write_log_size/s,
-	'a larger log that does not fit is not made');
-is($primary->status . '|' . -s $primary->log_file, 't||' . (2**22 + 4096), 'and the old one stays in use');
+$standby->stop;
+
+# Changes and evicts 3,000 pages that do not compress, then checks that a cut loses nothing.
+sub survives_without_growth
+{
+	my ($why) = @_;
+	my $log = $primary->log_of(sub { $primary->query('CHECKPOINT; UPDATE wide SET version = version + 1'); $primary->write_out });
+	like($log, qr/log .* cannot grow beyond 16 MB: No space left.*HINT: +Make room/s, "a log that cannot grow, $why, says so");
+	like($primary->status, qr/^t\|The double-write log cannot grow/, 'as does the status');
+	is($primary->query('SELECT log_trims > 0 FROM headway.double_writes') . '|' . -s $primary->log_file, 't|' . (2**24 + 4096), 'it is trimmed instead');
+	my $expected = $primary->contents('wide');
+	$primary->power_cut;
+	$primary->start;
+	is($primary->contents('wide'), $expected, 'and still protects');
+	return;
+}
+
+$primary->configure('pg_headway.double_write_log_size' => '128MB', 'pg_headway.double_write_compression' => 'off');
+$primary->protect_by('full_pages');
+$primary->query("CHECKPOINT; CREATE TABLE wide WITH (fillfactor = 60) AS SELECT 0 AS version, repeat('x', 1500) FROM generate_series(1, 9000)");
+$primary->configure('pg_headway.torn_page_protection' => 'double_writes');
+$primary->restart;
+$primary->inject_fault(path => 'pg_serial/*write_log', on => 'write', action => 'full');
+survives_without_growth('on a full disk');
+$primary->set(max_wal_size => '2000000GB');
+survives_without_growth('beside what the WAL may need');
 
 $primary->protect_by('full_pages');
 $primary->query('CHECKPOINT');
 for my $reload (1, 2)
 {
 	my $offset = -s $primary->logfile;
+	$primary->inject_fault(path => 'pg_serial/*write_log.tmp', on => 'write', action => 'ENOSPC');
 	$primary->set('pg_headway.torn_page_protection' => 'double_writes');
-	$primary->wait_for_log(qr/no room in "pg_wal".*double writes could not start/s, $offset);
-	is($primary->query('UPDATE t SET i = i + 1 WHERE i < 100; SHOW full_page_writes'), 'on', "with no old one, images stay on at reload $reload");
+	$primary->wait_for_log(qr/No space left.*double writes could not start/s, $offset);
+	is($primary->query('UPDATE t SET i = i + 1 WHERE i < 100; SHOW full_page_writes'), 'on', "with no room for a log, images stay on at reload $reload");
 }
 is_deeply([ glob $primary->log_file . '*' ], [], 'and the attempts have taken no space');
 

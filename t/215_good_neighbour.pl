@@ -32,7 +32,7 @@ sub io_of
 	$primary->restart;
 	my $before = io($column);
 	$primary->query($statements);
-	my %counted = map { $_ => $primary->double_writes($_) } qw(batches pages_written);
+	my %counted = map { $_ => $primary->double_writes($_) } qw(batches pages_written pages_bypassed);
 	$primary->restart;
 	return (io($column) - $before, %counted);
 }
@@ -54,7 +54,7 @@ my $round = ($each_table =~ s/STATEMENT/UPDATE many_%s SET a = gen_random_uuid()
 {
 	$primary->configure('pg_headway.double_write_log_size' => '32MB');
 	my ($syncs, %counted) = io_of('fsyncs', $round x 8 . 'CHECKPOINT');
-	cmp_ok($counted{pages_written}, '>', 8 * 200, 'many tables are written many times');
+	cmp_ok($counted{pages_bypassed}, '>', 7 * 200, 'many tables are written many times');
 	cmp_ok($syncs, '<=', 3 * 2 * 200 + $counted{batches}, 'with at most three syncs for each table and free space map, and one a batch');
 }
 

@@ -3,6 +3,7 @@ use v5.36;
 use warnings FATAL => 'all';
 
 use Headway::Bench;
+use Headway::Link;
 use IPC::Run;
 use PostgreSQL::Test::Utils ();
 use Time::HiRes qw(time);
@@ -45,16 +46,24 @@ sub protect ($run, $variant, $node = $run->{node})
 	return;
 }
 
-# Adds the WAL of each transaction, and proves by the given counter which mode ran.
+# Adds the WAL of each transaction, and all that it writes with the data files and the log.
+# Proves by the given counter which mode ran.
 sub with_wal ($node, $variant, $counter, $work)
 {
-	my $progress = "SELECT pg_current_wal_insert_lsn() - '0/0', $counter FROM headway.double_writes";
+	my $progress = "SELECT pg_current_wal_insert_lsn() - '0/0', $counter,
+		(SELECT sum(write_bytes) FROM pg_stat_io WHERE object = 'relation') FROM headway.double_writes";
 	my @before = split /\|/, $node->query($progress);
 	my $result = $work->();
 	my @after = split /\|/, $node->query($progress);
 	my $wal = $after[0] - $before[0];
 	expect_equal('double writes ran', $after[1] > $before[1], $variant eq 'on');
-	return { %$result, 'MB of WAL' => $wal / 1e6, 'kB of WAL each' => $wal / 1000 / ($result->{transactions} // 1) };
+	my $thousands = 1000 * ($result->{transactions} // 1);
+	return {
+		%$result,
+		'MB of WAL' => $wal / 1e6,
+		'kB of WAL each' => $wal / $thousands,
+		'kB written each' => ($wal + $after[2] - $before[2]) / $thousands
+	};
 }
 
 my $near_stock = { variant => 'on', over => 'off', at_least => 0.97 };
@@ -66,7 +75,7 @@ my %by_time = (%beside_stock, metrics => [ 'seconds', 'MB of WAL' ], lower_is_be
 # rounds are.  The first round follows a checkpoint, and what "warm_up" does.
 sub throughput_workload (%workload)
 {
-	my ($settings, $load, $warm_up, $work, $check, $counter) = delete @workload{qw(settings load warm_up work check counter)};
+	my ($settings, $load, $warm_up, $work, $check) = delete @workload{qw(settings load warm_up work check)};
 	my $start_variant = sub ($run, $variant) {
 		my $node = $run->node($variant);
 		$node->init_from_backup($run->{node}, 'loaded');
@@ -76,7 +85,8 @@ sub throughput_workload (%workload)
 	};
 	return workload(
 		%beside_stock,
-		metrics => [ 'TPS', 'kB of WAL each' ],
+		metrics => [ 'TPS', 'kB of WAL each', 'kB written each' ],
+		targets => [ $near_stock, { variant => 'on', over => 'off', metric => 'kB written each', at_most => 1.01 } ],
 		setup => sub ($run) {
 			my $node = protected_node($run, fsync => 'off', max_wal_size => '64MB');
 			$node->set_disk() if ref $run->disk;
@@ -86,7 +96,7 @@ sub throughput_workload (%workload)
 		},
 		measure => sub ($run, $variant) {
 			my $node = $run->{variants}{$variant} //= $start_variant->($run, $variant);
-			with_wal($node, $variant, $counter // 'pages_written + images_saved', sub { $work->($run, $node) });
+			with_wal($node, $variant, 'pages_written + pages_bypassed + images_saved', sub { $work->($run, $node) });
 		},
 		check => $check && sub ($run) { $check->($_) for values $run->{variants}->%* },
 		%workload);
@@ -143,7 +153,6 @@ throughput_workload(
 		prewarm($run, $node);
 		tpcb($run, $node, 1) while $node->query($requested) == $before;
 	},
-	counter => 'pages_written',
 	demo => 1);
 throughput_workload(
 	%pgbench,
@@ -163,6 +172,33 @@ throughput_workload(
 	title => 'pgbench, 32 clients, 32 MB of buffers, max_wal_size 64 MB',
 	settings => { shared_buffers => '32MB', max_wal_size => '64MB' },
 	disk => 'real');
+
+# Gives the node a synchronous standby, at its defaults, behind a link of 100 Mbit/s.
+sub add_distant_standby ($run, $node)
+{
+	my $link = $run->{links}{ $node->name } = Headway::Link->new({ megabytes_per_second => 12.5 }, $node);
+	my $standby = $run->node($node->name . '_standby');
+	$node->backup('standby', backup_options => ['--no-verify-checksums']);
+	$standby->init_from_backup($node, 'standby', has_streaming => 1);
+	File::Path::rmtree($node->backup_dir . '/standby');
+	$standby->configure(primary_conninfo => $link->connstr($node), 'pg_headway.torn_page_protection' => 'full_pages');
+	$standby->start;
+	$node->set(synchronous_standby_names => '*');
+	$node->wait_until("SELECT sync_state = 'sync' FROM pg_stat_replication");
+	return;
+}
+
+# A variant's server idles during the others' rounds, so each round begins a checkpoint cycle of its own.
+throughput_workload(
+	%pgbench,
+	name => 'distant_standby',
+	title => 'pgbench, 32 clients, 128 MB of buffers, a checkpoint before each round of 8 s, a synchronous standby behind 100 Mbit/s',
+	variants => [qw(lz4 on)],
+	targets => [ { variant => 'on', over => 'lz4', at_least => 2 } ],
+	seconds => 8,
+	settings => { shared_buffers => '128MB' },
+	warm_up => \&add_distant_standby,
+	work => sub ($run, $node) { $node->query('CHECKPOINT'); tpcb($run, $node) });
 
 sub sysbench ($run, $node, @arguments)
 {
@@ -190,7 +226,7 @@ sub sysbench_workload ($test, %workload)
 
 sysbench_workload($_) for qw(oltp_write_only oltp_read_write);
 
-# The worst case: there is no image left to save, and each eviction pays for a copy that hardly compresses.
+# There is no image left to save, and no copy left to make.
 my %no_images_left = (
 	title => 'sysbench oltp_write_only, 16 threads, 128 MB of buffers, once every page has had its image',
 	settings => { shared_buffers => '128MB', max_wal_size => '10GB' },
@@ -339,28 +375,24 @@ replay_workload(
 
 workload(
 	name => 'repair',
-	title => 'repair from a full log of 128 MB',
+	title => 'repair from the largest log that the default max_wal_size allows',
 	disk => $narrow_disk,
 	no_gains => 1,
 	metrics => [ 'seconds', 'pages', 'MB of log' ],
 	variants => ['on'],
 	rounds => 1,
 	setup => sub ($run) {
-		my $node = protected_node($run, shared_buffers => '16MB', max_wal_size => '4GB');
-		at_full_speed($run, $node, sub { $node->query("CREATE TABLE t (id, filler, value) AS " . $fill =~ s/ROWS/1000000/r) });
+		my $node = protected_node($run, shared_buffers => '16MB', max_wal_size => '1GB', 'pg_headway.double_write_compression' => 'off');
+		at_full_speed($run, $node, sub { $node->query("CREATE TABLE t AS SELECT i AS id, repeat('x', 1990) FROM generate_series(1, 500000) i") });
 	},
 	measure => sub ($run, $variant) {
 		my $node = $run->{node};
 		protect($run, $variant);
 
-		# No trim can end, so the log fills.
+		# One row of each page goes, which leaves the log just short of a trim.
 		$node->set_disk();
-		$node->inject_fault(path => 'base/*', on => 'sync', action => 'stall');
-		my $update = $node->in_background('UPDATE t SET value = 1; UPDATE t SET value = 2');
-		$node->wait_until('SELECT log_bytes_used > 125 * 2^20 FROM headway.double_writes');
+		$node->query('DELETE FROM t WHERE id % 4 = 0');
 		$node->kill_all;
-		$node->clear_faults;
-		$update->finish;
 		$node->set_disk($run->disk->%*);
 		my ($pages, $kilobytes, $milliseconds) =
 		  $node->log_of(sub { $node->start }) =~ /restored (\d+) pages from (\d+) kB .* in (\d+) ms/;

@@ -35,7 +35,7 @@ extern StandbyProtection (*headway_own_protection) (void);
 
 /*
  * Set by double writes.  Called in a physical walsender, with no lock held,
- * after each message from its standby once the answer is known.
+ * after each message from its client, even while the answer is unknown.
  */
 extern void (*headway_standby_reported) (StandbyProtection protection);
 

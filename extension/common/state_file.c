@@ -25,7 +25,7 @@ typedef struct Place
 	const char *spare_directory;
 } Place;
 
-static const Place file_place = {XLOGDIR, XLOGDIR};
+static const Place wal_place = {XLOGDIR, XLOGDIR};
 
 /*
  * A spare guard must not look like a slot.  pg_stat_tmp is on the same volume
@@ -68,30 +68,38 @@ write_sector(const StateKind *kind, int fd, const void *payload)
 	return pg_pwrite(fd, sector, sizeof(sector), 0) == sizeof(sector);
 }
 
-static char *
-path_in(const Place *place, const StateKind *kind, char *path)
+static Place
+place_of(const StateKind *kind)
 {
-	snprintf(path, MAXPGPATH, "%s/" MODULE_FILE_PREFIX "%s", place->directory, kind->name);
+	Place		own = {kind->directory, kind->directory};
+
+	return kind->directory != NULL ? own : wal_place;
+}
+
+static char *
+path_in(Place place, const StateKind *kind, char *path)
+{
+	snprintf(path, MAXPGPATH, "%s/" MODULE_FILE_PREFIX "%s", place.directory, kind->name);
 	return path;
 }
 
 char *
 state_file_path(const StateKind *kind, char *path)
 {
-	return path_in(&file_place, kind, path);
+	return path_in(place_of(kind), kind, path);
 }
 
 char *
 state_guard_path(const StateKind *kind, char *path)
 {
-	return path_in(&guard_place, kind, path);
+	return path_in(guard_place, kind, path);
 }
 
 /* The name under which a file is made, and a file or guard is kept when it is retired. */
 static char *
-spare_path(const Place *place, const StateKind *kind, char *spare)
+spare_path(Place place, const StateKind *kind, char *spare)
 {
-	snprintf(spare, MAXPGPATH, "%s/" MODULE_FILE_PREFIX "%s.tmp", place->spare_directory, kind->name);
+	snprintf(spare, MAXPGPATH, "%s/" MODULE_FILE_PREFIX "%s.tmp", place.spare_directory, kind->name);
 	return spare;
 }
 
@@ -119,7 +127,7 @@ raise_guard(const StateKind *kind)
 	if (!pg_str_endswith(kind->name, MODULE_REQUIRED_SUFFIX) || state_file_is_guarded(kind))
 		return;
 	state_guard_path(kind, path);
-	if (rename(spare_path(&guard_place, kind, spare), path) != 0 && MakePGDirectory(path) != 0)
+	if (rename(spare_path(guard_place, kind, spare), path) != 0 && MakePGDirectory(path) != 0)
 		report_file_failure(WARNING, "create", path);
 	else if (fsync_fname_ext(PG_REPLSLOT_DIR, true, false, WARNING) != 0)
 		rename(path, spare);
@@ -127,7 +135,7 @@ raise_guard(const StateKind *kind)
 
 /* Durably removes a file or guard, and keeps its space or not. */
 static bool
-take_away(const Place *place, const StateKind *kind, bool keep_space, int elevel)
+take_away(Place place, const StateKind *kind, bool keep_space, int elevel)
 {
 	char		path[MAXPGPATH];
 	char		spare[MAXPGPATH];
@@ -146,8 +154,8 @@ take_away(const Place *place, const StateKind *kind, bool keep_space, int elevel
 	if (!renamed && remove(path) != 0 && errno != ENOENT)
 		return report_file_failure(elevel, "remove", path);
 	pgstat_report_wait_start(state_file_wait_event);
-	done = (!renamed || fsync_fname_ext(place->spare_directory, true, false, elevel) == 0) &&
-		fsync_fname_ext(place->directory, true, false, elevel) == 0;
+	done = (!renamed || fsync_fname_ext(place.spare_directory, true, false, elevel) == 0) &&
+		fsync_fname_ext(place.directory, true, false, elevel) == 0;
 	pgstat_report_wait_end();
 	return done;
 }
@@ -182,7 +190,7 @@ create_file(const StateKind *kind, const char *path, const void *payload, int el
 	bool		done;
 	int			fd;
 
-	fd = BasicOpenFile(spare_path(&file_place, kind, temporary), O_WRONLY | O_CREAT | PG_BINARY);
+	fd = BasicOpenFile(spare_path(place_of(kind), kind, temporary), O_WRONLY | O_CREAT | PG_BINARY);
 	if (fd < 0)
 		return report_file_failure(elevel, "create", temporary);
 
@@ -230,7 +238,7 @@ state_file_overwrite(const StateKind *kind, int fd, const void *payload, int ele
 static bool
 take_away_file_and_guard(const StateKind *kind, bool keep_space, int elevel)
 {
-	return take_away(&guard_place, kind, keep_space, elevel) && take_away(&file_place, kind, keep_space, elevel);
+	return take_away(guard_place, kind, keep_space, elevel) && take_away(place_of(kind), kind, keep_space, elevel);
 }
 
 bool
@@ -253,7 +261,7 @@ state_file_reserve(const StateKind *kind, int elevel)
 
 	if (!is_missing(state_file_path(kind, path)))
 		return true;
-	fd = BasicOpenFile(spare_path(&file_place, kind, path), O_WRONLY | O_CREAT | PG_BINARY);
+	fd = BasicOpenFile(spare_path(place_of(kind), kind, path), O_WRONLY | O_CREAT | PG_BINARY);
 	if (fd < 0)
 		return report_file_failure(elevel, "create", path);
 	errno = posix_fallocate(fd, 0, STATE_SECTOR_SIZE);
@@ -283,9 +291,10 @@ visit_required(const char *path, void (*visit) (const StateKind *kind))
 static void
 remove_guard_without_file(const StateKind *kind)
 {
+	StateKind	beside_data = {.name = kind->name,.directory = MODULE_DATA_DIR};
 	char		path[MAXPGPATH];
 
-	if (is_missing(state_file_path(kind, path)))
+	if (is_missing(state_file_path(kind, path)) && is_missing(state_file_path(&beside_data, path)))
 		state_file_remove(kind, LOG);
 }
 
@@ -298,7 +307,10 @@ static void
 at_stage(ServerStage stage, const struct ControlFileData *control)
 {
 	if (stage == STAGE_BEFORE_INIT)
+	{
 		visit_required(XLOGDIR, raise_guard);
+		visit_required(MODULE_DATA_DIR, raise_guard);
+	}
 	else if (stage == STAGE_SHUT_DOWN && headway_stage_has_passed(STAGE_BEFORE_REDO))
 		visit_required(PG_REPLSLOT_DIR, remove_guard_without_file);
 }

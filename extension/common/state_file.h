@@ -1,6 +1,7 @@
 /*
  * state_file.h
- *		Small durable files directly in pg_wal.
+ *		Small durable files directly in pg_wal, or in MODULE_DATA_DIR if they
+ *		describe the data.
  *
  * A kind whose name ends in MODULE_REQUIRED_SUFFIX stops the server from
  * starting without pg_headway for as long as its file exists.  Such a file has
@@ -8,7 +9,7 @@
  * PostgreSQL takes that for a damaged slot, and stops before redo.  Backup
  * tools and pg_rewind leave it out, but a snapshot of the data volume has it.
  * The guard is made after its file and removed before it, so a guard without a
- * file means that pg_wal has been lost.
+ * file means that the file has been lost.
  *
  * Below ERROR, a failure is reported at elevel and returns false.
  */

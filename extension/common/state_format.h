@@ -17,6 +17,7 @@ typedef struct StateKind
 	uint32		magic;			/* distinct for each kind */
 	uint32		version;		/* of the payload's layout */
 	size_t		payload_size;
+	const char *directory;		/* pg_wal, if NULL */
 } StateKind;
 
 typedef enum StateVerdict

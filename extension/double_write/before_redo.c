@@ -1,16 +1,19 @@
 /*
  * before_redo.c
- *		What the startup process does before it replays a record.
+ *		What the startup process does before it replays a record, and before
+ *		it changes a block.
  */
 #include "postgres.h"
 
 #include "headway.h"
 
-#include "access/xlog.h"
-#include "access/xlogrecovery.h"
-#include "double_write.h"
+#include "access/heapam_xlog.h"
+#include "access/xlogutils.h"
 #include "miscadmin.h"
+#include "modes.h"
 #include "postmaster/startup.h"
+#include "recovery/recovery.h"
+#include "standbys/standbys.h"
 #include "storage/latch.h"
 #include "utils/guc.h"
 
@@ -20,23 +23,21 @@
 /* Reads in flight, where images would have spared them all. */
 #define PREFETCH_DEPTH "512"
 
-/* The redo pointer of the last checkpoint record that replay has come to. */
-static pg_atomic_uint64 *checkpoint_redo;
+/* The newest redo pointer that replay has passed.  A restartpoint may come to use it. */
+static XLogRecPtr passed_redo = InvalidXLogRecPtr;
 
-XLogRecPtr
-replayed_checkpoint_redo(void)
-{
-	return pg_atomic_read_u64(checkpoint_redo);
-}
-
-/* Follows whether the WAL has images, by the records of the XLOG resource manager. */
+/* Follows checkpoints, notices and whether the WAL has images. */
 static void
-follow_images(XLogReaderState *record)
+follow_xlog(XLogReaderState *record)
 {
 	static XLogRecPtr last_change = InvalidXLogRecPtr;
 	uint8		info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
 
-	if (info == XLOG_FPW_CHANGE)
+	if (info == XLOG_NOOP)
+		notices_follow(record);
+	else if (info == XLOG_CHECKPOINT_REDO)
+		passed_redo = record->ReadRecPtr;
+	else if (info == XLOG_FPW_CHANGE)
 	{
 		bool		images;
 
@@ -53,7 +54,8 @@ follow_images(XLogReaderState *record)
 		memcpy(&checkpoint, XLogRecGetData(record), sizeof(checkpoint));
 		if (checkpoint.redo > last_change && checkpoint.fullPageWrites != wal_has_images())
 			modes_images_replayed(checkpoint.fullPageWrites, checkpoint.redo);
-		pg_atomic_write_u64(checkpoint_redo, checkpoint.redo);
+		passed_redo = Max(passed_redo, checkpoint.redo);
+		modes_checkpoint_replayed(checkpoint.redo);
 		file_copies_checkpoint_replayed(checkpoint.redo);
 	}
 }
@@ -89,11 +91,14 @@ before_redo(XLogReaderState *record)
 {
 	bool		wanted = file_copies_prepare_replay(record);
 
-	if (XLogRecGetRmid(record) == RM_XLOG_ID)
+	if (passed_redo == InvalidXLogRecPtr)
 	{
-		follow_images(record);
-		inherited_needs_follow(record);
+		passed_redo = completed_redo();
+		known_slots_loaded();
+		standby_needs_poll();
 	}
+	if (XLogRecGetRmid(record) == RM_XLOG_ID)
+		follow_xlog(record);
 	if (!wal_has_images())
 	{
 		deepen_prefetch();
@@ -101,11 +106,62 @@ before_redo(XLogReaderState *record)
 			await_protection();
 	}
 	drops_prepare_replay(record);
-	return !doomed_blocks_skip(record) && wanted;
+	return doomed_blocks_prepare_replay(record) && wanted;
 }
 
-void
-before_redo_init(void)
+/* Without checksums, marking a table's page as all-visible is only a hint, which has no image on stock. */
+static bool
+is_hint(XLogReaderState *record, ForkNumber fork)
 {
-	headway_reserve_memory("pg_headway replayed checkpoint", (void *) &checkpoint_redo, sizeof(*checkpoint_redo), NULL);
+	return XLogRecGetRmid(record) == RM_HEAP2_ID && (XLogRecGetInfo(record) & XLOG_HEAP_OPMASK) == XLOG_HEAP2_VISIBLE &&
+		fork == MAIN_FORKNUM && !XLogHintBitIsNeeded();
+}
+
+/* Whether the block is known to lie beyond the end of its file. */
+static bool
+is_new(const DecodedBkpBlock *block)
+{
+	return block->blkno >= smgrnblocks_cached(smgropen(block->rlocator, INVALID_PROC_NUMBER), block->forknum);
+}
+
+/* Whether the record's change of this page owes a copy, as it did on the primary. */
+static bool
+owes_copy(XLogReaderState *record, ForkNumber fork, Buffer buffer)
+{
+	XLogRecPtr	lsn = PageGetLSN(BufferGetPage(buffer));
+
+	if (lsn >= record->EndRecPtr)
+	{
+		/* It was written before this start, or by another server. */
+		copies_lost_until(lsn);
+		return false;
+	}
+	return (lsn <= passed_redo && !is_hint(record, fork)) || copy_may_be_lost(lsn);
+}
+
+/* Reads a block for its redo routine, unless it is doomed, and notes the copy that the change owes. */
+Buffer
+read_for_redo(XLogReaderState *record, uint8 block_id, ReadBufferMode mode)
+{
+	const DecodedBkpBlock *block = XLogRecGetBlock(record, block_id);
+	RmgrId		manager = XLogRecGetRmid(record);
+	bool		is_standard = block->forknum == MAIN_FORKNUM && (manager == RM_HEAP_ID || manager == RM_HEAP2_ID || manager == RM_BTREE_ID);
+	bool		builds_anew = mode == RBM_ZERO_AND_LOCK || mode == RBM_ZERO_AND_CLEANUP_LOCK;
+	bool		may_have_past;
+	Buffer		buffer;
+
+	if (mode == RBM_NORMAL && record_block_is_doomed(record, block_id))
+		return InvalidBuffer;
+
+	/*
+	 * A page that is built anew shows no LSN, but an earlier record may read
+	 * it.
+	 */
+	may_have_past = builds_anew && log_is_in_use() && !is_new(block);
+	buffer = XLogReadBufferExtended(block->rlocator, block->forknum, block->blkno, mode, block->prefetch_buffer);
+	if (!BufferIsValid(buffer) || !log_is_in_use())
+		return buffer;
+	if (builds_anew ? may_have_past && any_copy_may_be_lost() : owes_copy(record, block->forknum, buffer))
+		owe_copy(buffer, is_standard ? COPY_STANDARD : 0);
+	return buffer;
 }

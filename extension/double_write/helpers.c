@@ -8,11 +8,13 @@
 
 #include "headway.h"
 
-#include "double_write.h"
+#include "log/log.h"
 #include "miscadmin.h"
+#include "modes.h"
 #include "pgstat.h"
 #include "postmaster/bgworker.h"
 #include "postmaster/interrupt.h"
+#include "standbys/standbys.h"
 #include "storage/ipc.h"
 #include "storage/proc.h"
 #include "utils/guc.h"
@@ -21,26 +23,11 @@
 #define GATHER_MS	50
 #define PACE_MS		1
 #define IDLE_MS		10000
-
-#define VACANT		PG_UINT32_MAX
+#define WATCH_MS	1000
 
 static const char *const helper_names[HELPERS] = {"pg_headway page flusher", "pg_headway log trimmer"};
-static pg_atomic_uint32 *posts; /* each helper's ProcNumber, or VACANT */
 
 PGDLLEXPORT void double_write_helper_main(Datum argument);
-
-static void
-vacate_posts(void)
-{
-	for (int i = 0; i < HELPERS; i++)
-		pg_atomic_init_u32(&posts[i], VACANT);
-}
-
-void
-helpers_init(void)
-{
-	headway_reserve_memory("pg_headway double-write helpers", (void *) &posts, HELPERS * sizeof(*posts), vacate_posts);
-}
 
 /* Starts each helper that is not running: it may have gone, or found no slot before. */
 void
@@ -58,25 +45,9 @@ helpers_launch(void)
 
 		strlcpy(worker.bgw_library_name, headway_library_path(), MAXPGPATH);
 		strlcpy(worker.bgw_name, helper_names[i], BGW_MAXLEN);
-		if (pg_atomic_read_u32(&posts[i]) == VACANT)
+		if (!helper_is_running(i))
 			RegisterDynamicBackgroundWorker(&worker, NULL);
 	}
-}
-
-bool
-helpers_missing(void)
-{
-	return pg_atomic_read_u32(&posts[HELPER_FLUSHER]) == VACANT ||
-		pg_atomic_read_u32(&posts[HELPER_TRIMMER]) == VACANT;
-}
-
-void
-helper_wake(Helper helper)
-{
-	uint32		holder = pg_atomic_read_u32(&posts[helper]);
-
-	if (holder != VACANT)
-		SetLatch(&GetPGProcByNumber(holder)->procLatch);
 }
 
 static void
@@ -112,28 +83,19 @@ flush_once(void)
 	return stages_step_gently(LOG);
 }
 
-/* Waits to be called, and trims the log.  Returns false after a failure. */
+/* Waits to be called, trims the log, and watches for new slots.  Returns false after a failure. */
 static bool
 trim_once(void)
 {
-	nap(IDLE_MS, WL_LATCH_SET);
-	return !stages_log_is_half_full() || stages_trim(LOG);
+	nap(WATCH_MS, WL_LATCH_SET);
+	standby_needs_poll();
+	return !stages_trim_is_due() || stages_trim(LOG);
 }
 
 static void
 vacate_post(int code, Datum helper)
 {
-	uint32		self = MyProcNumber;
-
-	pg_atomic_compare_exchange_u32(&posts[DatumGetInt32(helper)], &self, VACANT);
-}
-
-static bool
-take_post(Helper helper)
-{
-	uint32		vacant = VACANT;
-
-	return pg_atomic_compare_exchange_u32(&posts[helper], &vacant, MyProcNumber);
+	helper_vacate_post(DatumGetInt32(helper));
 }
 
 static bool
@@ -168,7 +130,7 @@ double_write_helper_main(Datum argument)
 	 * The log may come into use again while the post is held, and launch
 	 * nobody.
 	 */
-	while (is_needed() && take_post(helper))
+	while (is_needed() && helper_take_post(helper))
 	{
 		while (is_needed())
 		{

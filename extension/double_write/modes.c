@@ -15,125 +15,22 @@
 #include "access/xloginsert.h"
 #include "access/xlogrecovery.h"
 #include "access/xlogutils.h"
-#include "double_write.h"
 #include "miscadmin.h"
+#include "modes.h"
 #include "postmaster/bgwriter.h"
+#include "recovery/recovery.h"
 #include "replication/walreceiver.h"
+#include "standbys/standbys.h"
 #include "storage/latch.h"
 #include "utils/guc_tables.h"
 #include "utils/timestamp.h"
 
-#define NO_IMAGES	PG_UINT64_MAX
 #define POSTPONE_US 1000
 
-typedef struct Modes
-{
-	pg_atomic_uint32 mode;
-	const ControlFileData *control; /* in shared memory; NULL while starting */
-
-	/* The checkpointer's settings: the startup process can miss a reload. */
-	bool		have_settings;
-	Protection	wanted;
-	bool		full_page_writes;
-
-	/* WAL has had images from here on, or has NO_IMAGES now. */
-	pg_atomic_uint64 images_since;
-
-	/* This server writes WAL, so it decides about images itself. */
-	bool		recovery_is_over;
-
-	/* This recovery needs the log for any WAL without images. */
-	bool		guards_replay;
-
-	/* The last record without images that was replayed without the log. */
-	XLogRecPtr	unprotected_until;
-
-	/* The redo pointer of the checkpoint that is ending, or ended last. */
-	XLogRecPtr	pending_redo;
-
-	/* The last attempt to start the log failed. */
-	bool		start_failed;
-} Modes;
-
-static Modes *modes;
+ModeState  *modes;
 
 /* In the startup process: whether the WAL had images where recovery ended. */
 static bool recovery_ended_with_images;
-
-WriteMode
-current_mode(void)
-{
-	return pg_atomic_read_u32(&modes->mode);
-}
-
-/* Whether a crash now would be repaired from the log. */
-bool
-log_is_in_use(void)
-{
-	WriteMode	mode = current_mode();
-
-	return mode >= MODE_EXPOSED && mode <= MODE_CLOSING;
-}
-
-bool
-log_failed_to_start(void)
-{
-	return modes->start_failed;
-}
-
-Protection
-wanted_protection(void)
-{
-	return modes->wanted;
-}
-
-bool
-recovery_is_over(void)
-{
-	return modes->recovery_is_over;
-}
-
-/* The end of the WAL that has been written here, or is being replayed. */
-XLogRecPtr
-wal_position(void)
-{
-	return modes->recovery_is_over ? GetXLogInsertRecPtr() : GetCurrentReplayRecPtr(NULL);
-}
-
-/* Where recovery would start after a crash. */
-XLogRecPtr
-completed_redo(void)
-{
-	return modes->control->checkPointCopy.redo;
-}
-
-/* Whether the WAL has images at wal_position(). */
-bool
-wal_has_images(void)
-{
-	return pg_atomic_read_u64(&modes->images_since) != NO_IMAGES;
-}
-
-/* Whether this server has met no WAL without images since it started. */
-bool
-wal_always_had_images(void)
-{
-	return pg_atomic_read_u64(&modes->images_since) == InvalidXLogRecPtr;
-}
-
-/* Whether images protect every change since the given redo pointer. */
-bool
-images_cover_replay_from(XLogRecPtr redo)
-{
-	return pg_atomic_read_u64(&modes->images_since) <= redo;
-}
-
-/* Whether images protect every change that a crash would now replay. */
-bool
-images_cover_replay(void)
-{
-	return images_cover_replay_from(completed_redo());
-}
 
 static inline bool
 change_is_allowed(WriteMode from, WriteMode to)
@@ -202,6 +99,8 @@ start_log(int elevel)
 	if (stages_open_log(Max(completed_redo(), modes->pending_redo), completed_redo(), replay_needs_log(), elevel))
 	{
 		change_mode(exposed ? MODE_EXPOSED : MODE_DOUBLE_WRITES);
+		if (exposed)
+			copies_lost_until_now();
 		helpers_launch();
 		ereport(IsUnderPostmaster ? LOG : DEBUG1, errmsg("double writes have started"));
 
@@ -290,7 +189,7 @@ images_are_wanted(void)
 	if (modes->wanted == PROTECTION_FULL_PAGES)
 		return modes->full_page_writes;
 	if (modes->wanted == PROTECTION_OFF)
-		return standbys_need() == NEED_FOR_BACKUP;
+		return standbys_need() & NEED_FOR_BACKUP;
 	return !log_is_in_use() || standbys_need() != NEED_NONE;
 }
 
@@ -337,13 +236,7 @@ follow_image_needs(void)
 {
 	bool		images = images_are_wanted();
 
-	/*
-	 * Core turns images on only after this returns, and the notice must
-	 * follow that.
-	 */
-	if (wal_has_images() && log_is_in_use() && standbys_need() == NEED_FOR_UNPROTECTED)
-		inherited_needs_announce();
-
+	standby_needs_announce();
 	if (images != wal_has_images())
 	{
 		set_images(images, wal_position());
@@ -384,8 +277,9 @@ modes_update(bool configured)
 	{
 		recovery_ended_with_images = wal_has_images();
 		modes->recovery_is_over = true;
-		inherited_needs_take_over();
-		standby_needs_maintain(true);
+		known_slots_loaded();
+		standby_needs_take_over();
+		standby_needs_maintain();
 		follow_settings(false);
 		if (images_are_wanted() != wal_has_images())
 			set_images(images_are_wanted(), wal_position());
@@ -403,7 +297,7 @@ modes_update(bool configured)
 	}
 	else
 	{
-		standby_needs_maintain(modes->recovery_is_over);
+		standby_needs_maintain();
 		follow_settings(reloaded || postponed);
 		postponed = false;
 		if (modes->recovery_is_over)
@@ -429,6 +323,15 @@ modes_images_replayed(bool images, XLogRecPtr lsn)
 	set_images(images, lsn);
 	follow_settings(false);
 	LWLockRelease(double_write_locks.mode);
+	if (!images)
+		notices_images_stopped();
+}
+
+/* In the startup process: it has come to the record of a checkpoint. */
+void
+modes_checkpoint_replayed(XLogRecPtr redo)
+{
+	pg_atomic_write_u64(&modes->replayed_redo, redo);
 }
 
 /*
@@ -452,14 +355,14 @@ modes_protect_replay(int elevel)
 	return may_go_on;
 }
 
-/* A checkpoint has written its buffers: empties the log before pg_control moves. */
+/* A checkpoint has written its buffers: adds the staged ones, before it syncs their files. */
 void
 modes_checkpointing(XLogRecPtr redo)
 {
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
 	modes->pending_redo = redo;
 	if (log_is_in_use())
-		stages_checkpoint(redo, completed_redo());
+		stages_checkpointing(redo, completed_redo());
 	if (current_mode() == MODE_EXPOSED)
 		change_mode(MODE_EXPOSURE_ENDING);
 	LWLockRelease(double_write_locks.mode);
@@ -470,7 +373,10 @@ void
 modes_checkpointed(void)
 {
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
-	standby_needs_maintain(true);
+	standby_needs_maintain();
+	copies_needed_from(completed_redo());
+	if (log_is_in_use())
+		stages_checkpointed(completed_redo());
 	if (current_mode() == MODE_EXPOSURE_ENDING)
 		change_mode(MODE_DOUBLE_WRITES);
 	if (log_is_in_use() && modes->wanted != PROTECTION_DOUBLE_WRITES &&
@@ -488,27 +394,40 @@ modes_checkpointed(void)
 static void
 start_up(const ControlFileData *control)
 {
-	LogLabel	label;
-	bool		had_log = log_file_read_label(&label) != STATE_MISSING;
-	bool		may_lack_images = had_log || !control->checkPointCopy.fullPageWrites ||
-		control->backupEndPoint != InvalidXLogRecPtr;
+	bool		was_on = had_log();
+	bool		may_lack_images = InRecovery &&
+		(was_on || !control->checkPointCopy.fullPageWrites || control->backupEndPoint != InvalidXLogRecPtr);
+	XLogRecPtr	bound = Max(control->checkPoint, control->minRecoveryPoint);
 
-	repair_pages(control, InRecovery && may_lack_images ? doomed_blocks_find(control) : control->checkPoint);
+	/*
+	 * Files can have pages from as far as replay is bound to get, and no
+	 * copies are kept of those.
+	 */
+	if (may_lack_images)
+	{
+		XLogRecPtr	scanned = doomed_blocks_find(control);
+
+		bound = Max(bound, scanned);
+		copies_lost_until(bound);
+	}
+	repair_pages(control, bound);
+	copies_needed_from(control->checkPointCopy.redo);
 
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
 	if (!modes->have_settings)
 		take_settings();
 	modes->control = control;
-	modes->guards_replay = InRecovery && (had_log || InArchiveRecovery || ArchiveRecoveryRequested);
+	modes->guards_replay = InRecovery && (was_on || InArchiveRecovery || ArchiveRecoveryRequested);
 	set_images(control->checkPointCopy.fullPageWrites, InvalidXLogRecPtr);
 	change_mode(MODE_DIRECT);
 
 	/* Even if the WAL begins with images, it may go on without. */
 	if (modes->wanted == PROTECTION_DOUBLE_WRITES || replay_needs_log() ||
-		(had_log && InRecovery && modes->wanted != PROTECTION_OFF))
+		(was_on && InRecovery && modes->wanted != PROTECTION_OFF))
 		start_log(WARNING);
 	else
 		log_file_remove();
+	old_log_remove();
 	LWLockRelease(double_write_locks.mode);
 }
 
@@ -528,7 +447,7 @@ log_change_of_images(void)
 	XLogFlush(XLogInsert(RM_XLOG_ID, XLOG_FPW_CHANGE));
 }
 
-/* Leaves nothing that only pg_headway could recover, but keeps the log's space. */
+/* Leaves nothing that only pg_headway could recover, but keeps the log's file. */
 static void
 shut_down(void)
 {
@@ -568,5 +487,5 @@ modes_init(void)
 
 	setting->show_hook = show_full_page_writes;
 	headway_register_stages(at_stage);
-	headway_reserve_memory("pg_headway double-write mode", (void *) &modes, sizeof(Modes), NULL);
+	headway_reserve_memory("pg_headway double-write mode", (void *) &modes, sizeof(ModeState), NULL);
 }

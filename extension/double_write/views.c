@@ -6,18 +6,12 @@
 
 #include "headway.h"
 
-#include "double_write.h"
+#include "log/log.h"
+#include "modes.h"
+#include "standbys/standbys.h"
 #include "utils/timestamp.h"
 
-static Counter *counters;
-
 PG_FUNCTION_INFO_V1(headway_double_writes);
-
-void
-double_write_count(DoubleWriteCounter counter, uint64 amount)
-{
-	counter_add(&counters[counter], amount);
-}
 
 Datum
 headway_double_writes(PG_FUNCTION_ARGS)
@@ -30,12 +24,12 @@ headway_double_writes(PG_FUNCTION_ARGS)
 	headway_begin_rows(fcinfo);
 	oldest = staging_begin();
 	for (int i = 0; i < IMAGES_SAVED; i++)
-		values[column++] = counter_datum(&counters[i]);
+		values[column++] = counter_datum(&double_write_counters[i]);
 	values[column++] = Int64GetDatum((int64) (staging_end() - oldest));
 	values[column++] = Int64GetDatum((int64) stages_log_bytes_used());
 	values[column++] = TimestampTzGetDatum(headway_stats_reset_time());
 	for (int i = IMAGES_SAVED; i < DOUBLE_WRITE_COUNTERS; i++)
-		values[column++] = counter_datum(&counters[i]);
+		values[column++] = counter_datum(&double_write_counters[i]);
 	headway_put_row(fcinfo, values, nulls, column);
 	return (Datum) 0;
 }
@@ -69,6 +63,13 @@ report_status(StringInfo detail)
 	if (!log_is_in_use())
 	{
 		appendStringInfoString(detail, explain_direct_writes());
+
+		/*
+		 * A standby that keeps images on upstream is where the operator is
+		 * sent.
+		 */
+		if (!recovery_is_over() && wal_has_images())
+			standby_needs_describe(detail);
 		return false;
 	}
 	if (mode == MODE_EXPOSED || mode == MODE_EXPOSURE_ENDING)
@@ -78,13 +79,7 @@ report_status(StringInfo detail)
 	}
 
 	if (standbys_need() != NEED_NONE && wal_has_images())
-	{
-		appendStringInfoString(detail, "Full-page images are on for ");
 		standby_needs_describe(detail);
-		appendStringInfoChar(detail, '.');
-		if (standbys_need() == NEED_FOR_UNPROTECTED)
-			appendStringInfoString(detail, " Run this release of pg_headway there, or set \"pg_headway.allow_unprotected_standbys\".");
-	}
 	else if (!wal_has_images() && count_unprotected_standbys() > 0)
 		appendStringInfo(detail, "Standbys that do not protect their pages: %d; headway.wal_senders lists them.",
 						 count_unprotected_standbys());
@@ -92,7 +87,9 @@ report_status(StringInfo detail)
 		appendStringInfoString(detail, wal_has_images() ?
 							   "Double writes go on until a checkpoint completes that began with full-page images on." :
 							   "Double writes are on because the WAL has no full-page images.");
-	else if (helpers_missing())
+	else if (stages_growth_has_failed())
+		appendStringInfoString(detail, "The double-write log cannot grow, which costs more writes and syncs. Make room on the disk of the data directory.");
+	else if (!helper_is_running(HELPER_FLUSHER) || !helper_is_running(HELPER_TRIMMER))
 		appendStringInfoString(detail, "Backends do the work of a helper that is not running. If this lasts, raise \"max_worker_processes\".");
 	return true;
 }
@@ -100,6 +97,5 @@ report_status(StringInfo detail)
 void
 double_write_views_init(void)
 {
-	headway_reserve_counters("pg_headway double-write counters", &counters, DOUBLE_WRITE_COUNTERS);
 	headway_register_status("double_writes", "pg_headway.torn_page_protection", report_status);
 }

@@ -5,6 +5,7 @@ use warnings FATAL => 'all';
 
 use Headway::DoubleWriter;
 use Headway::Releases;
+use PostgreSQL::Test::Utils;
 use Test::More;
 
 for my $release (releases())
@@ -41,7 +42,11 @@ for my $release (releases())
 	for my $node ($primary, $standby)
 	{
 		$node->use_stock(0);
+		rmdir $node->guard;
+		command_checks_all([ 'pg_headway_check', $node->data_dir ], 1, [qr{NOT safe.*pg_wal/pg_headway}s], [], 'pg_headway_check knows the old place');
 		$node->start;
+		is_deeply([ glob $node->state_file('double_write*') ], [], 'the old log is gone');
+		ok(-e $node->marker && -d $node->guard, 'and a new one is in use');
 		cmp_ok($node->double_writes('pages_restored'), '>', 0, 'the ' . $node->name . ' restores pages');
 		$primary->wait_for_catchup($standby) if $node == $standby;
 		is($node->contents('t'), $expected, 'and has the rows');

@@ -308,8 +308,7 @@ take_status(Sender *self, StringInfo reply)
 		/* Of all other clients, only a standby reports replay. */
 		self->protection = STANDBY_UNPROTECTED;
 	}
-	if (self->protection != STANDBY_PROTECTION_UNKNOWN)
-		headway_standby_reported(self->protection);
+	headway_standby_reported(self->protection);
 }
 
 /* After each reply of a client; returns the position for its slot. */

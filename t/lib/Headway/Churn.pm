@@ -49,13 +49,25 @@ my %scripts = (
 	commit_prepared => [ 1, "BEGIN; $rebuild PREPARE TRANSACTION 'T'; COMMIT PREPARED 'T';" ],
 	roll_back_prepared => [ 1, "BEGIN; $scratch PREPARE TRANSACTION 'T'; ROLLBACK PREPARED 'T';" ],
 	unlogged => [ 1, 'TRUNCATE unlogged_:client_id; INSERT INTO unlogged_:client_id SELECT * FROM rows_of(0, :rows);' ],
+	evict_often => [ 3, ("$change SELECT pg_buffercache_evict_relation('T'), pg_buffercache_evict_relation('T_pkey'); " x 3) . 'SELECT;' ],
+	reuse => [
+		2, "DELETE FROM reused WHERE client = :client_id; VACUUM reused; SELECT pg_current_xact_id(); VACUUM reused;
+		INSERT INTO reused SELECT :client_id, (SELECT string_agg(md5(i || ' ' || j || :generation::text), '') FROM generate_series(1, 20) j)
+			FROM generate_series(1, :rows / 3) i;"
+	],
+	generic => [
+		1, "SELECT 'generic_' || :client_id AS relation, pg_relation_size('generic_' || :client_id) / 8192 AS block \\gset
+		BEGIN; SELECT put_page(':relation', :block, :generation); INSERT INTO generic_pages VALUES (':relation', :block, :generation); COMMIT;"
+	],
 	checkpoint => [ 1, 'CHECKPOINT;' ]);
 
 sub new
 {
 	my ($class, $node) = @_;
 	my $directory = PostgreSQL::Test::Utils::tempdir();
-	$node->query($schema);
+	$node->query(
+		"CREATE FUNCTION put_page(regclass, int, int) RETURNS void LANGUAGE c AS '$ENV{RIG_DIR}/page_probe';
+		CREATE FUNCTION get_page(regclass, int) RETURNS int LANGUAGE c AS '$ENV{RIG_DIR}/page_probe'; $schema");
 	append_to_file("$directory/rows", $node->query('COPY (SELECT * FROM rows_of(0, 300)) TO STDOUT') . "\n");
 	for my $name (keys %scripts)
 	{
@@ -147,7 +159,8 @@ sub problems
 	my ($self, $node) = @_;
 	my ($failed, $wrong, $errors) = $node->psql(
 		'postgres', q{
-		SELECT problems_of('churned_0') UNION ALL SELECT problems_of('churned_1');
+		SELECT problems_of('churned_0') UNION ALL SELECT problems_of('churned_1') UNION ALL SELECT problems_of_reused();
+		SELECT * FROM generic_pages WHERE get_page(relation, block) <> value;
 		SELECT WHERE 0 > (SELECT sum(read_pages(pg_class)) FROM pg_class WHERE relname ~ '^(churned_|ledger_)');
 		SELECT WHERE 0 > (SELECT count(bt_index_check(indexrelid, true)) FROM pg_index
 			WHERE indisprimary AND indrelid::regclass::text ~ '^(churned_|ledger_acc|pg_class$|pg_index$)');
@@ -161,7 +174,7 @@ sub contents
 {
 	my ($self, $node) = @_;
 	my @databases = split /\n/, $node->query("SELECT datname FROM pg_database WHERE datname ~ '^(origin|copy)' ORDER BY 1");
-	return $node->contents(qw(churned_0 churned_1 ledger_accounts)) . "\n"
+	return $node->contents(qw(churned_0 churned_1 reused ledger_accounts)) . "\n"
 	  . $node->query(join '', map { "\\connect $_\nSELECT '$_', array(TABLE notes ORDER BY 1), array(TABLE far_notes ORDER BY 1);\n" } @databases);
 }
 

@@ -7,6 +7,7 @@ use warnings FATAL => 'all';
 use parent 'Headway::Node';
 
 use Headway::Files;
+use Test::More ();
 
 # Takes settings, "new" for the options of new, and "init" for those of init.
 # Returns a running node.
@@ -17,7 +18,6 @@ sub launch
 	$self->init(allows_streaming => 1, %{ delete $settings{init} // {} });
 	$self->configure(
 		'pg_headway.torn_page_protection' => 'double_writes',
-		'pg_headway.double_write_log_size' => '32MB',
 		autovacuum => 'off',
 		checkpoint_timeout => '1h',
 		%settings);
@@ -58,12 +58,21 @@ sub restartpoint_after
 	return;
 }
 
-# Sends every dirty page through the log to its file, where it is not synced.
+# Sends every dirty page to its file, where it is not synced.
 sub write_out
 {
 	my ($self) = @_;
 	$self->query('SELECT pg_buffercache_evict_all()');
 	$self->wait_until('SELECT pages_staged = 0 FROM headway.double_writes');
+	return;
+}
+
+sub images_are
+{
+	my ($self, $shown, $when) = @_;
+	$self->wait_until('SHOW full_page_writes', $shown);
+	$self->query('CHECKPOINT');
+	Test::More::is($self->query('SELECT full_page_writes FROM pg_control_checkpoint()'), $shown eq 'on' ? 't' : 'f', "images are $shown $when");
 	return;
 }
 
@@ -85,7 +94,7 @@ sub crash_and_tear
 sub marker
 {
 	my ($self) = @_;
-	return $self->state_file('double_writes.required');
+	return $self->data_dir . '/pg_serial/pg_headway.double_writes.required';
 }
 
 sub guard
@@ -97,7 +106,7 @@ sub guard
 sub log_file
 {
 	my ($self) = @_;
-	return $self->state_file('double_write_log');
+	return $self->data_dir . '/pg_serial/pg_headway.double_write_log';
 }
 
 1;

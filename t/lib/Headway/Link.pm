@@ -12,12 +12,15 @@ use IO::Select;
 use IO::Socket::UNIX;
 use POSIX ();
 use PostgreSQL::Test::Utils;
+use Time::HiRes ();
 
 # Takes the nodes that the standby may come to follow.  They need not run yet.
+# A first argument of { megabytes_per_second => N } limits what they can send.
 sub new
 {
 	my ($class, @upstreams) = @_;
-	my $self = bless { directory => PostgreSQL::Test::Utils::tempdir_short(), owner => $$ }, $class;
+	my %speed = ref $upstreams[0] eq 'HASH' ? %{ shift @upstreams } : ();
+	my $self = bless { %speed, directory => PostgreSQL::Test::Utils::tempdir_short(), owner => $$ }, $class;
 	my @listeners;
 	for my $upstream (@upstreams)
 	{
@@ -81,6 +84,15 @@ sub _hang_up
 	return;
 }
 
+# Takes the time that so many bytes need.  Short waits add up first, since a sleep has a least length.
+sub _carry
+{
+	my ($self, $bytes) = @_;
+	$self->{owed_seconds} += $bytes / 1e6 / $self->{megabytes_per_second};
+	$self->{owed_seconds} -= Time::HiRes::sleep($self->{owed_seconds}) if $self->{owed_seconds} > 0.001;
+	return;
+}
+
 # Passes on what a socket has to read.
 sub _serve
 {
@@ -89,6 +101,7 @@ sub _serve
 	my $peer = $self->{peer}{$socket} or return;
 	sysread $socket, my $bytes, 2**18 or return $self->_hang_up($socket);
 	$self->{broken}{$socket} = $socket if $self->{is_server}{$socket} && $self->_is_cut;
+	$self->_carry(length $bytes) if $self->{is_server}{$socket} && $self->{megabytes_per_second};
 	print $peer $bytes unless $self->{broken}{$socket};
 	return;
 }

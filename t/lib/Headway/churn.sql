@@ -67,6 +67,24 @@ CALL build('churned_1', 0, 100);
 CREATE UNLOGGED TABLE unlogged_0 (LIKE churned, PRIMARY KEY (id));
 CREATE UNLOGGED TABLE unlogged_1 (LIKE churned, PRIMARY KEY (id));
 
+-- Wide keys fill many index pages, which VACUUM then deletes for the next rows to reuse.
+CREATE TABLE reused (client int, key text STORAGE PLAIN);
+CREATE INDEX reused_btree ON reused (client, key);
+CREATE INDEX ON reused USING gin ((ARRAY[key])) WITH (gin_pending_list_limit = 64);
+CREATE INDEX ON reused USING spgist (key);
+
+CREATE FUNCTION problems_of_reused() RETURNS SETOF text LANGUAGE sql SET enable_seqscan = off SET enable_bitmapscan = on AS $$
+	SELECT 'reused has ' || total || ' rows, and its indexes ' || found::text
+	FROM (SELECT count(*) AS total, array_agg(key) AS keys FROM reused) whole, bt_index_check('reused_btree', true),
+		LATERAL (SELECT ARRAY[(SELECT count(*) FROM reused WHERE ARRAY[key] && keys), (SELECT count(*) FROM reused WHERE key ~>=~ '0')] AS found) f
+	WHERE total <> ANY (found)
+$$;
+
+-- An extension adds pages to these by generic WAL, and notes each in generic_pages.
+CREATE TABLE generic_0 ();
+CREATE TABLE generic_1 ();
+CREATE TABLE generic_pages (relation regclass, block int, value int);
+
 CREATE DATABASE origin;
 \connect origin
 CREATE TABLE notes (note text);

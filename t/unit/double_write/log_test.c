@@ -32,13 +32,14 @@ stored_length(uint16 lower, uint16 upper, char in_hole, bool compress)
 
 	make_page(page.data, lower, upper, in_hole);
 	begin_batch_at(0, 1);
-	batch_set_page(batch, 0, &tag, page.data, compress);
+	batch_set_page(batch, 0, &tag, 42, page.data, compress);
 	append_batch(0);
 
 	assert_true(log_ring_read_batch(&reader, 0, batch));
 	assert_true(batch_get_page(batch, 0, &cursor, restored.data));
 	assert_memory_equal(restored.data, page.data, BLCKSZ);
 	assert_memory_equal(&batch->entries[0].tag, &tag, sizeof(tag));
+	assert_int_equal(batch_entry(batch, 0).as_of, 42);
 	return cursor;
 }
 
@@ -56,9 +57,12 @@ compression_never_grows_a_page(void **state)
 {
 	assert_in_range(stored_length(24, BLCKSZ, 'x', true), 1, 100);
 	assert_int_equal(stored_length(100, 100, 0, true), BLCKSZ);
+	assert_int_equal(stored_length(100, 120, 0, true), BLCKSZ - 20);
 }
 
-/* Batches of 20 kB, which the ring's size is no multiple of. */
+/* No chunk's size is a multiple of this. */
+#define TWO_PAGE_BATCH BATCH_MAX_SIZE(2)
+
 static uint64
 append_batches(uint64 position, int count)
 {
@@ -68,17 +72,17 @@ append_batches(uint64 position, int count)
 	while (count-- > 0)
 	{
 		begin_batch_at(position, 2);
-		batch_set_page(batch, 0, &tag, page.data, false);
-		batch_set_page(batch, 1, &tag, page.data, false);
+		batch_set_page(batch, 0, &tag, 42, page.data, false);
+		batch_set_page(batch, 1, &tag, 42, page.data, false);
 		position = append_batch(position);
 	}
 	return position;
 }
 
 static void
-expect_scan(const LogRing *ring, uint64 tail, LogVerdict verdict, uint64 end)
+expect_scan(const LogRing *ring, LogVerdict verdict, uint64 end)
 {
-	LogScan		scan = log_ring_scan(ring, tail, batch);
+	LogScan		scan = log_ring_scan(ring, batch);
 
 	assert_int_equal(scan.verdict, verdict);
 	assert_int_equal(scan.end, end);
@@ -87,21 +91,52 @@ expect_scan(const LogRing *ring, uint64 tail, LogVerdict verdict, uint64 end)
 static void
 earlier_laps_and_other_logs_are_ignored(void **state)
 {
-	uint64		tail = 0;
-	LogRing		other_epoch = reader;
-	LogRing		other_cluster = reader;
-
-	other_epoch.epoch++;
-	other_cluster.system_identifier++;
 	for (int lap = 0; lap < 40; lap++)
 	{
-		uint64		end = append_batches(tail, 1 + lap % 6);
+		uint64		tail = reader.map.tail;
+		uint64		end = append_batches(tail, 1 + lap % 5);
+		LogRing		other_epoch = reader;
+		LogRing		other_cluster = reader;
 
-		expect_scan(&reader, tail, LOG_INTACT, end);
-		expect_scan(&other_epoch, tail, LOG_INTACT, tail);
-		expect_scan(&other_cluster, tail, LOG_INTACT, tail);
-		tail = end;
+		other_epoch.epoch++;
+		other_cluster.system_identifier++;
+		expect_scan(&reader, LOG_INTACT, end);
+		expect_scan(&other_epoch, LOG_INTACT, tail);
+		expect_scan(&other_cluster, LOG_INTACT, tail);
+		log_map_advance(&reader.map, end);
 	}
+}
+
+/* The map before each change must hold too, as its marker may be the one on disk. */
+static void
+growth_and_trims_move_no_batch(void **state)
+{
+	uint64		head = 0;
+
+	for (int step = 0; step < 24; step++)
+	{
+		LogRing		before;
+
+		while (head + TWO_PAGE_BATCH <= log_map_end(&reader.map))
+			head = append_batches(head, 1);
+		before = reader;
+		log_map_advance(&reader.map, reader.map.tail + (uint64) (step % 4) * TWO_PAGE_BATCH);
+		log_map_grow(&reader.map, step % 2);
+		assert_true(log_map_is_valid(&reader.map));
+		expect_scan(&before, LOG_INTACT, head);
+		expect_scan(&reader, LOG_INTACT, head);
+	}
+	assert_int_equal(reader.map.chunk_count, 20);
+}
+
+static void
+flip_bit(uint64 position)
+{
+	char		byte;
+
+	log_ring_transfer(&reader, position, &byte, 1);
+	byte ^= 1;
+	write_at(position, &byte, 1);
 }
 
 static void
@@ -111,20 +146,19 @@ damage_is_a_torn_end_only_in_the_last_batch(void **state)
 	uint64		third;
 	size_t		used = BATCH_DIRECTORY_SIZE(2) + 2 * BLCKSZ;
 
-	memset(ring_bytes, 0, sizeof(ring_bytes));
 	second = append_batches(0, 1);
 	third = append_batches(second, 1);
 	append_batches(third, 1);
 
 	for (size_t at = 0; at < used; at += at < BATCH_DIRECTORY_SIZE(2) ? 1 : 97)
 	{
-		ring_bytes[third + at] ^= 1;
-		expect_scan(&reader, 0, LOG_INTACT, third);
-		ring_bytes[third + at] ^= 1;
+		flip_bit(third + at);
+		expect_scan(&reader, LOG_INTACT, third);
+		flip_bit(third + at);
 
-		ring_bytes[second + at] ^= 1;
-		expect_scan(&reader, 0, LOG_HAS_GAP, second);
-		ring_bytes[second + at] ^= 1;
+		flip_bit(second + at);
+		expect_scan(&reader, LOG_HAS_GAP, second);
+		flip_bit(second + at);
 	}
 }
 
@@ -132,18 +166,29 @@ static void
 a_log_that_has_lapped_its_marker_is_refused(void **state)
 {
 	append_batches(0, 20);
-	expect_scan(&reader, 0, LOG_HAS_GAP, 0);
+	expect_scan(&reader, LOG_HAS_GAP, 0);
+}
+
+static int
+empty_log(void **state)
+{
+	static const LogMap first = {0, CHUNK_SIZE, 8, {3, 1, 4, 0, 5, 7, 2, 6}};
+
+	reader.map = first;
+	memset(ring_bytes, 0, sizeof(ring_bytes));
+	return 0;
 }
 
 int
 main(void)
 {
 	const struct CMUnitTest tests[] = {
-		cmocka_unit_test(only_an_empty_hole_is_left_out),
-		cmocka_unit_test(compression_never_grows_a_page),
-		cmocka_unit_test(earlier_laps_and_other_logs_are_ignored),
-		cmocka_unit_test(damage_is_a_torn_end_only_in_the_last_batch),
-		cmocka_unit_test(a_log_that_has_lapped_its_marker_is_refused),
+		cmocka_unit_test_setup(only_an_empty_hole_is_left_out, empty_log),
+		cmocka_unit_test_setup(compression_never_grows_a_page, empty_log),
+		cmocka_unit_test_setup(earlier_laps_and_other_logs_are_ignored, empty_log),
+		cmocka_unit_test_setup(growth_and_trims_move_no_batch, empty_log),
+		cmocka_unit_test_setup(damage_is_a_torn_end_only_in_the_last_batch, empty_log),
+		cmocka_unit_test_setup(a_log_that_has_lapped_its_marker_is_refused, empty_log),
 	};
 
 	return cmocka_run_group_tests(tests, NULL, NULL);

@@ -5,33 +5,44 @@
 #ifndef MEMORY_LOG_H
 #define MEMORY_LOG_H
 
-#include "double_write/log_scan.h"
+#include "double_write/log/log_scan.h"
 
-#define RING_CAPACITY (32 * BATCH_ALIGNMENT)
+#define CHUNK_SIZE		(4 * BATCH_ALIGNMENT)
+#define RING_CAPACITY	(8 * CHUNK_SIZE)
 
-static char ring_bytes[RING_CAPACITY];
+static char ring_bytes[4 * RING_CAPACITY];
 static uint64 batch_memory[BATCH_MAX_SIZE(MAX_BATCH_PAGES) / sizeof(uint64)];
 static BatchHeader *const batch = (BatchHeader *) batch_memory;
 
-static void
+static bool
 read_memory(const LogRing *ring, uint64 offset, char *data, size_t length)
 {
 	memcpy(data, ring_bytes + offset, length);
+	return true;
 }
 
-static void
+static bool
 write_memory(const LogRing *ring, uint64 offset, char *data, size_t length)
 {
 	memcpy(ring_bytes + offset, data, length);
+	return true;
 }
 
-static const LogRing reader = {7, 11, RING_CAPACITY, read_memory};
-static const LogRing writer = {7, 11, RING_CAPACITY, write_memory};
+static LogRing reader = {7, 11, LOG_FORMAT_VERSION, {0, CHUNK_SIZE, 8, {3, 1, 4, 0, 5, 7, 2, 6}}, read_memory};
+
+static inline void
+write_at(uint64 position, char *data, size_t length)
+{
+	LogRing		writer = reader;
+
+	writer.transfer = write_memory;
+	log_ring_transfer(&writer, position, data, length);
+}
 
 static inline void
 begin_batch_at(uint64 position, int page_count)
 {
-	batch_begin(batch, log_ring_identity(&writer, position), page_count);
+	batch_begin(batch, log_ring_identity(&reader, position), page_count);
 }
 
 /* Returns the position after it. */
@@ -39,7 +50,7 @@ static inline uint64
 append_batch(uint64 position)
 {
 	batch_seal(batch, position + 1);
-	log_ring_transfer(&writer, position, (char *) batch, batch_size(batch));
+	write_at(position, (char *) batch, batch_size(batch));
 	return position + batch_size(batch);
 }
 

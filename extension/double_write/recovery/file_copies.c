@@ -21,7 +21,7 @@
 #include "access/xlogutils.h"
 #include "commands/dbcommands_xlog.h"
 #include "commands/defrem.h"
-#include "double_write.h"
+#include "recovery.h"
 #include "miscadmin.h"
 #include "postmaster/bgwriter.h"
 #include "postmaster/startup.h"

@@ -8,21 +8,19 @@
  */
 #include "postgres.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "headway.h"
 
 #include "access/xlog.h"
-#include "catalog/pg_tablespace_d.h"
 #include "common/file_utils.h"
-#include "double_write.h"
+#include "log.h"
 #include "miscadmin.h"
 #include "pgstat.h"
 #include "storage/bufmgr.h"
 #include "storage/fd.h"
+#include "storage/sync.h"
 #include "utils/hsearch.h"
-#include "utils/memutils.h"
 
 /* A segment is named by the tag of its first block. */
 static BufferTag
@@ -90,25 +88,54 @@ write_back(int fd, const BufferTag *first, int length)
 	pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_WRITEBACK, start, length, 0);
 }
 
+/* Syncs the file, and closes it.  After a failure, errno is set. */
+static bool
+sync_and_close(int fd)
+{
+	instr_time	start = pgstat_prepare_io_time(track_io_timing);
+	bool		synced;
+
+	pgstat_report_wait_start(WAIT_EVENT_DATA_FILE_SYNC);
+	synced = close_after(fd, pg_fsync(fd) == 0);
+	pgstat_report_wait_end();
+	if (synced)
+		pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_FSYNC, start, 1, 0);
+	return synced;
+}
+
+/* Has the next checkpoint sync the segment, as after core's own writes.  Returns false if its queue is full. */
+static bool
+request_sync(const BufferTag *tag)
+{
+	FileTag		file;
+
+	memset(&file, 0, sizeof(file));
+	file.handler = SYNC_HANDLER_MD;
+	file.rlocator = BufTagGetRelFileLocator(tag);
+	file.forknum = BufTagGetForkNum(tag);
+	file.segno = tag->blockNum / RELSEG_SIZE;
+	return RegisterSyncRequest(&file, SYNC_REQUEST, false);
+}
+
 /* Writes staged pages that belong to one file. */
 static bool
 write_segment(const uint64 *numbers, int count, int elevel)
 {
 	char		path[MAXPGPATH];
-	int			fd = open_segment(&staged_page(numbers[0])->tag, path);
+	int			fd = open_segment(&staged_page(numbers[0])->copy.tag, path);
 
 	if (fd < 0)
 		return report_file_failure(elevel, "open", path);
 
 	for (int done = 0, length; done < count; done += length)
 	{
-		const BufferTag *first = &staged_page(numbers[done])->tag;
+		const BufferTag *first = &staged_page(numbers[done])->copy.tag;
 		struct iovec run[PG_IOV_MAX];
 		bool		wants_writeback = false;
 
 		for (length = 0; length < Min(count - done, PG_IOV_MAX); length++)
 		{
-			if (staged_page(numbers[done + length])->tag.blockNum != first->blockNum + length)
+			if (staged_page(numbers[done + length])->copy.tag.blockNum != first->blockNum + length)
 				break;
 			run[length].iov_base = staged_data(numbers[done + length]);
 			run[length].iov_len = BLCKSZ;
@@ -119,7 +146,9 @@ write_segment(const uint64 *numbers, int count, int elevel)
 		if (wants_writeback)
 			write_back(fd, first, length);
 	}
-	return close_segment(fd, path, elevel);
+	if (request_sync(&staged_page(numbers[0])->copy.tag))
+		return close_segment(fd, path, elevel);
+	return sync_and_close(fd) || report_file_failure(data_sync_elevel(elevel), "fsync", path);
 }
 
 /* Writes staged pages to their files.  They are distinct, and sorted by their place on disk. */
@@ -128,11 +157,11 @@ home_write_staged(const uint64 *numbers, int count, int elevel)
 {
 	for (int start = 0, end; start < count; start = end)
 	{
-		BufferTag	segment = segment_of(&staged_page(numbers[start])->tag);
+		BufferTag	segment = segment_of(&staged_page(numbers[start])->copy.tag);
 
 		for (end = start + 1; end < count; end++)
 		{
-			BufferTag	next = segment_of(&staged_page(numbers[end])->tag);
+			BufferTag	next = segment_of(&staged_page(numbers[end])->copy.tag);
 
 			if (!BufferTagsEqual(&next, &segment))
 				break;
@@ -141,38 +170,6 @@ home_write_staged(const uint64 *numbers, int count, int elevel)
 			return false;
 	}
 	return true;
-}
-
-/* Stops the start if a page's file is missing because its disk is not mounted. */
-static void
-check_tablespace_is_there(const BufferTag *tag)
-{
-	char		link[MAXPGPATH];
-	char		directory[MAXPGPATH];
-	struct stat status;
-
-	if (block_is_doomed(tag, InvalidXLogRecPtr) || tablespace_is_created_later(tag->spcOid) ||
-		tag->spcOid == GLOBALTABLESPACE_OID)
-		return;
-	if (tag->spcOid == DEFAULTTABLESPACE_OID)
-	{
-		/* 4 means that it has entries of its own. */
-		strlcpy(directory, "base", sizeof(directory));
-		if (pg_check_dir(directory) == 4)
-			return;
-	}
-	else
-	{
-		snprintf(link, sizeof(link), PG_TBLSPC_DIR_SLASH "%u", tag->spcOid);
-		snprintf(directory, sizeof(directory), PG_TBLSPC_DIR_SLASH "%u/" TABLESPACE_VERSION_DIRECTORY, tag->spcOid);
-		if (lstat(link, &status) != 0 || stat(directory, &status) == 0)
-			return;
-	}
-	ereport(FATAL,
-			errcode(ERRCODE_UNDEFINED_FILE),
-			errmsg("cannot repair torn pages: the files of directory \"%s\" are missing", directory),
-			errdetail("pg_headway's double-write log has pages for them, and is kept."),
-			errhint("Mount the disk of that tablespace, and start again.  If it is lost for good, create the directory, with one for a database in it."));
 }
 
 /* Writes a page from the log to its file.  Returns false if it has none: replay will make one, or needs none. */
@@ -188,7 +185,6 @@ home_restore(const BufferTag *tag, const char *page)
 	{
 		if (errno != ENOENT)
 			report_file_failure(FATAL, "open", path);
-		check_tablespace_is_there(tag);
 		return false;
 	}
 
@@ -197,21 +193,6 @@ home_restore(const BufferTag *tag, const char *page)
 		report_file_failure(FATAL, "repair", path);
 	close_segment(fd, path, FATAL);
 	return offset_of(tag) < size;
-}
-
-/* Syncs the file, and closes it.  After a failure, errno is set. */
-static bool
-sync_and_close(int fd)
-{
-	instr_time	start = pgstat_prepare_io_time(track_io_timing);
-	bool		synced;
-
-	pgstat_report_wait_start(WAIT_EVENT_DATA_FILE_SYNC);
-	synced = close_after(fd, pg_fsync(fd) == 0);
-	pgstat_report_wait_end();
-	if (synced)
-		pgstat_count_io_op_time(IOOBJECT_RELATION, IOCONTEXT_NORMAL, IOOP_FSYNC, start, 1, 0);
-	return synced;
 }
 
 /* Whether the block reads as the given page. */
@@ -307,48 +288,45 @@ sync_segment(BufferTag *segment, List **directories, int elevel)
 	return true;
 }
 
-/* Reads from the log which segments have a page between its tail and end. */
-static bool
-collect_segments(const LogMarker *marker, uint64 end, HTAB *segments, int elevel)
+/* Returns the set of segments that have a page in the log before end.  The caller destroys it. */
+static HTAB *
+logged_segments(const LogRing *ring, uint64 end)
 {
 	BatchHeader *batch = palloc(BATCH_DIRECTORY_SIZE(MAX_BATCH_PAGES));
-	LogRing		ring;
+	HASHCTL		control = {.keysize = sizeof(BufferTag),.entrysize = sizeof(BufferTag),.hcxt = CurrentMemoryContext};
+	HTAB	   *segments = hash_create("logged segments", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 
-	if (!log_file_open(&ring, marker, O_RDONLY, elevel))
-		return false;
-	for (uint64 position = marker->tail; position < end; position += batch_size(batch))
+	for (uint64 position = ring->map.tail; position < end; position += batch_size(batch))
 	{
-		if (!log_ring_read_directory(&ring, position, batch))
+		if (!log_ring_read_directory(ring, position, batch))
 			ereport(PANIC,
 					errcode(ERRCODE_DATA_CORRUPTED),
 					errmsg("the double-write log was changed while in use, at position " UINT64_FORMAT, position),
-					errhint("Check the disk that holds pg_wal, and that no other program writes there."));
+					errhint("Check the disk that holds the data directory, and that no other program writes there."));
 		for (int i = 0; i < batch->page_count; i++)
 		{
-			BufferTag	segment = segment_of(&batch->entries[i].tag);
+			BatchEntry	entry = batch_entry(batch, i);
+			BufferTag	segment = segment_of(&entry.tag);
 
 			hash_search(segments, &segment, HASH_ENTER, NULL);
 		}
 	}
-	log_file_close(&ring);
-	return true;
+	pfree(batch);
+	return segments;
 }
 
 /*
- * Syncs every segment that has a page in the log between its tail and end.
+ * Syncs every segment that has a page in the log before end.
  *
  * Only a file's own fsync is sure to report its failed writes.  syncfs() does
  * not once another program has been told of them.
  */
 bool
-home_sync_logged(const LogMarker *marker, uint64 end, int elevel)
+home_sync_logged(const LogRing *ring, uint64 end, int elevel)
 {
-	MemoryContext scratch = AllocSetContextCreate(CurrentMemoryContext, "double-write trim", ALLOCSET_DEFAULT_SIZES);
-	MemoryContext caller = MemoryContextSwitchTo(scratch);
-	HASHCTL		control = {.keysize = sizeof(BufferTag),.entrysize = sizeof(BufferTag),.hcxt = scratch};
-	HTAB	   *segments = hash_create("segments to sync", 64, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
-	bool		synced = collect_segments(marker, end, segments, elevel);
+	HTAB	   *segments = logged_segments(ring, end);
 	List	   *directories = NIL;
+	bool		synced = true;
 	HASH_SEQ_STATUS scan;
 	BufferTag  *segment;
 
@@ -358,8 +336,23 @@ home_sync_logged(const LogMarker *marker, uint64 end, int elevel)
 		if (synced && enableFsync)
 			synced = sync_segment(segment, &directories, elevel);
 	}
-
-	MemoryContextSwitchTo(caller);
-	MemoryContextDelete(scratch);
+	list_free(directories);
+	hash_destroy(segments);
 	return synced;
+}
+
+/* Whether the log has a page of the relation before end. */
+bool
+home_is_logged(const LogRing *ring, uint64 end, RelFileLocator locator)
+{
+	HTAB	   *segments = logged_segments(ring, end);
+	bool		found = false;
+	HASH_SEQ_STATUS scan;
+	BufferTag  *segment;
+
+	hash_seq_init(&scan, segments);
+	while ((segment = hash_seq_search(&scan)) != NULL)
+		found |= page_belongs_to(segment, locator);
+	hash_destroy(segments);
+	return found;
 }

@@ -14,14 +14,14 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "access/xlogrecovery.h"
-#include "double_write.h"
+#include "standbys.h"
 #include "miscadmin.h"
 #include "postmaster/bgwriter.h"
+#include "replication/stream_hooks.h"
 #include "replication/walreceiver.h"
 #include "storage/ipc.h"
 #include "storage/latch.h"
 #include "storage/proc.h"
-#include "utils/snapmgr.h"
 #include "utils/timestamp.h"
 
 #define POLL_MS			20
@@ -106,7 +106,10 @@ give_up(const char *detail, const char *hint)
 			errhint("%s", hint));
 }
 
-/* Returns once the last restartpoint has images that will last for the backup. */
+/*
+ * Returns once the last restartpoint has images that will last for the backup.
+ * A primary that has answered may take as long as its checkpoint does.
+ */
 static void
 await_images(void)
 {
@@ -143,8 +146,8 @@ await_images(void)
 		else if (TimestampDifferenceExceeds(last_streaming, now, wal_retrieve_retry_interval + RECONNECT_MS))
 			give_up("The primary is unreachable: this standby is not streaming, so it cannot ask for images.",
 					"Try again when the standby is streaming, or take the backup from the primary.");
-		else if (is_overdue && !wal_has_images())
-			give_up("The primary has not turned images on within \"wal_receiver_timeout\".",
+		else if (is_overdue && !wal_has_images() && !(noticed_needs() & NEED_FOR_BACKUP))
+			give_up("The primary has not answered within \"wal_receiver_timeout\".",
 					"The primary may be unreachable from the standby that feeds this one, or have \"full_page_writes\" turned off.");
 
 		WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, POLL_MS, double_write_waits.backup_images);
@@ -177,12 +180,10 @@ uses_snapshot(void)
 static void
 await_images_without_snapshot(void)
 {
-	TransactionId xmin = MyProc->xmin;
+	TransactionId xmin = WithdrawSnapshotXmin();
 	VirtualTransactionId transaction;
 
 	GET_VXID_FROM_PGPROC(transaction, *MyProc);
-	InvalidateCatalogSnapshot();
-	MyProc->xmin = InvalidTransactionId;
 	VirtualXactLockTableCleanup();
 	PG_TRY();
 	{

@@ -13,10 +13,38 @@
 
 #define BATCH_MAGIC 0x48574442
 
+static size_t
+entry_size(const BatchHeader *batch)
+{
+	return batch->version == 1 ? offsetof(BatchEntry, as_of) : sizeof(BatchEntry);
+}
+
+size_t
+batch_directory_size(const BatchHeader *batch)
+{
+	return BATCH_DIRECTORY_SIZE(0) + batch->page_count * entry_size(batch);
+}
+
+size_t
+batch_size(const BatchHeader *batch)
+{
+	return TYPEALIGN(BATCH_ALIGNMENT, batch_directory_size(batch) + batch->pages_length);
+}
+
+/* A log of version 1 held only copies that were younger than the last checkpoint. */
+BatchEntry
+batch_entry(const BatchHeader *batch, int index)
+{
+	BatchEntry	entry = {.as_of = PG_UINT64_MAX};
+
+	memcpy(&entry, (const char *) batch->entries + index * entry_size(batch), entry_size(batch));
+	return entry;
+}
+
 static char *
 stored_pages(const BatchHeader *batch)
 {
-	return (char *) batch + BATCH_DIRECTORY_SIZE(batch->page_count);
+	return (char *) batch + batch_directory_size(batch);
 }
 
 static pg_crc32c
@@ -35,7 +63,7 @@ directory_crc(const BatchHeader *batch)
 {
 	const size_t start = offsetof(BatchHeader, version);
 
-	return crc_of((const char *) batch + start, BATCH_DIRECTORY_SIZE(batch->page_count) - start);
+	return crc_of((const char *) batch + start, batch_directory_size(batch) - start);
 }
 
 void
@@ -52,42 +80,43 @@ batch_begin(BatchHeader *batch, BatchIdentity identity, int page_count)
 /* Gives up sooner on random text.  Any more, and index pages stop compressing. */
 #define LZ4_ACCELERATION 8
 
+/* Returns false unless that takes fewer bytes than the entry says. */
 static bool
 store_compressed(BatchEntry *entry, const char *page, char *stored)
 {
 #ifdef USE_LZ4
-	entry->stored_length = LZ4_compress_fast(page, stored, BLCKSZ, BLCKSZ - 1, LZ4_ACCELERATION);
-	entry->hole_offset = STORED_AS_LZ4;
-	return entry->stored_length > 0;
-#else
-	return false;
+	int			length = LZ4_compress_fast(page, stored, BLCKSZ, entry->stored_length - 1, LZ4_ACCELERATION);
+
+	if (length > 0)
+	{
+		entry->stored_length = length;
+		entry->hole_offset = STORED_AS_LZ4;
+		return true;
+	}
 #endif
+	return false;
 }
 
-/* The checksum covers the hole, and some pages keep data there: only zeros go. */
-static void
-store_without_hole(BatchEntry *entry, const char *page, char *stored)
+/* Leaves out the page's hole only if it is all zeros, since some pages keep data there. */
+void
+batch_set_page(BatchHeader *batch, int index, const BufferTag *tag, XLogRecPtr as_of, const char *page, bool compress)
 {
+	BatchEntry *entry = &batch->entries[index];
+	char	   *stored = stored_pages(batch) + batch->pages_length;
 	size_t		lower = ((const PageHeaderData *) page)->pd_lower;
 	size_t		upper = ((const PageHeaderData *) page)->pd_upper;
 
 	if (lower >= upper || upper > BLCKSZ || !pg_memory_is_all_zeros(page + lower, upper - lower))
 		lower = upper = 0;
-	memcpy(stored, page, lower);
-	memcpy(stored + lower, page + upper, BLCKSZ - upper);
+	entry->tag = *tag;
+	entry->as_of = as_of;
 	entry->hole_offset = lower;
 	entry->stored_length = BLCKSZ - (upper - lower);
-}
-
-void
-batch_set_page(BatchHeader *batch, int index, const BufferTag *tag, const char *page, bool compress)
-{
-	BatchEntry *entry = &batch->entries[index];
-	char	   *stored = stored_pages(batch) + batch->pages_length;
-
-	entry->tag = *tag;
 	if (!compress || !store_compressed(entry, page, stored))
-		store_without_hole(entry, page, stored);
+	{
+		memcpy(stored, page, lower);
+		memcpy(stored + lower, page + upper, BLCKSZ - upper);
+	}
 	batch->pages_length += entry->stored_length;
 }
 
@@ -103,10 +132,10 @@ batch_seal(BatchHeader *batch, XLogRecPtr newest_lsn)
 }
 
 bool
-batch_header_is_valid(const BatchHeader *batch, BatchIdentity identity)
+batch_header_is_valid(const BatchHeader *batch, uint32 version, BatchIdentity identity)
 {
 	return batch->magic == BATCH_MAGIC &&
-		batch->version == LOG_FORMAT_VERSION &&
+		batch->version == version &&
 		memcmp(&batch->identity, &identity, sizeof(identity)) == 0 &&
 		batch->page_count > 0 && batch->page_count <= MAX_BATCH_PAGES &&
 		batch->pages_length <= batch->page_count * BLCKSZ;
@@ -121,12 +150,12 @@ batch_directory_is_valid(const BatchHeader *batch)
 		return false;
 	for (int i = 0; i < batch->page_count; i++)
 	{
-		const BatchEntry *entry = &batch->entries[i];
+		BatchEntry	entry = batch_entry(batch, i);
 
-		if (entry->stored_length > BLCKSZ || (uint32) entry->tag.forkNum > MAX_FORKNUM ||
-			(entry->hole_offset != STORED_AS_LZ4 && entry->hole_offset > entry->stored_length))
+		if (entry.stored_length > BLCKSZ || (uint32) entry.tag.forkNum > MAX_FORKNUM ||
+			(entry.hole_offset != STORED_AS_LZ4 && entry.hole_offset > entry.stored_length))
 			return false;
-		total += entry->stored_length;
+		total += entry.stored_length;
 	}
 	return total == batch->pages_length;
 }
@@ -140,22 +169,22 @@ batch_pages_are_valid(const BatchHeader *batch)
 bool
 batch_get_page(const BatchHeader *batch, int index, size_t *cursor, char *page)
 {
-	const BatchEntry *entry = &batch->entries[index];
+	BatchEntry	entry = batch_entry(batch, index);
 	const char *stored = stored_pages(batch) + *cursor;
-	size_t		lower = entry->hole_offset;
-	size_t		hole = BLCKSZ - entry->stored_length;
+	size_t		lower = entry.hole_offset;
+	size_t		hole = BLCKSZ - entry.stored_length;
 
-	*cursor += entry->stored_length;
-	if (entry->hole_offset == STORED_AS_LZ4)
+	*cursor += entry.stored_length;
+	if (entry.hole_offset == STORED_AS_LZ4)
 	{
 #ifdef USE_LZ4
-		return LZ4_decompress_safe(stored, page, entry->stored_length, BLCKSZ) == BLCKSZ;
+		return LZ4_decompress_safe(stored, page, entry.stored_length, BLCKSZ) == BLCKSZ;
 #else
 		return false;
 #endif
 	}
 	memcpy(page, stored, lower);
 	memset(page + lower, 0, hole);
-	memcpy(page + lower + hole, stored + lower, entry->stored_length - lower);
+	memcpy(page + lower + hole, stored + lower, entry.stored_length - lower);
 	return true;
 }

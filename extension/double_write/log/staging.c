@@ -11,7 +11,7 @@
 #include "headway.h"
 
 #include "common/hashfn.h"
-#include "double_write.h"
+#include "log.h"
 #include "storage/shmem.h"
 
 #define BUCKETS_PER_PAGE 4
@@ -73,6 +73,8 @@ staging_end(void)
 void
 staging_release(uint64 end)
 {
+	Assert(LWLockHeldByMeInMode(double_write_locks.home, LW_EXCLUSIVE));
+	Assert(end >= staging_begin() && end <= staging_end());
 	pg_atomic_write_membarrier_u64(&staging->begin, end);
 }
 
@@ -98,9 +100,9 @@ bucket_of(const BufferTag *tag)
 
 /* Adds a copy of the page.  Returns false if staging is full, or takes no pages now. */
 bool
-staging_add(const BufferTag *tag, const char *page, bool write_back, uint64 *number)
+staging_add(const PageCopy *copy, const char *page, bool write_back, uint64 *number)
 {
-	pg_atomic_uint64 *bucket = bucket_of(tag);
+	pg_atomic_uint64 *bucket = bucket_of(&copy->tag);
 	bool		added;
 
 	LWLockAcquire(double_write_locks.staging, LW_EXCLUSIVE);
@@ -109,7 +111,7 @@ staging_add(const BufferTag *tag, const char *page, bool write_back, uint64 *num
 	if (added)
 	{
 		memset(staged_page(*number), 0, sizeof(StagedPage));
-		staged_page(*number)->tag = *tag;
+		staged_page(*number)->copy = *copy;
 		staged_page(*number)->write_back = write_back;
 		staged_page(*number)->older = pg_atomic_read_u64(bucket);
 		memcpy(staged_data(*number), page, BLCKSZ);
@@ -139,7 +141,7 @@ staging_read(const BufferTag *tag, char *page)
 
 	LWLockAcquire(double_write_locks.staging, LW_SHARED);
 	begin = staging_begin();
-	while (link > begin && !BufferTagsEqual(&staged_page(link - 1)->tag, tag))
+	while (link > begin && !BufferTagsEqual(&staged_page(link - 1)->copy.tag, tag))
 		link = staged_page(link - 1)->older;
 	found = link > begin && !staged_page(link - 1)->cancelled;
 	if (found && page != NULL)
@@ -155,9 +157,10 @@ staging_read(const BufferTag *tag, char *page)
 void
 staging_cancel_page(const BufferTag *tag)
 {
+	Assert(LWLockHeldByMeInMode(double_write_locks.home, LW_EXCLUSIVE));
 	LWLockAcquire(double_write_locks.staging, LW_EXCLUSIVE);
 	for (uint64 link = pg_atomic_read_u64(bucket_of(tag)); link > staging_begin(); link = staged_page(link - 1)->older)
-		if (BufferTagsEqual(&staged_page(link - 1)->tag, tag))
+		if (BufferTagsEqual(&staged_page(link - 1)->copy.tag, tag))
 			staged_page(link - 1)->cancelled = true;
 	LWLockRelease(double_write_locks.staging);
 }
@@ -172,10 +175,9 @@ find_pages(RelFileLocator locator, ForkNumber fork, BlockNumber from, bool cance
 	for (uint64 number = staging_begin(), end = staging_end(); number < end; number++)
 	{
 		StagedPage *page = staged_page(number);
-		bool		belongs = RelFileNumberIsValid(locator.relNumber) ?
-			BufTagMatchesRelFileLocator(&page->tag, &locator) : page->tag.dbOid == locator.dbOid;
 
-		if (belongs && page->tag.blockNum >= from && (fork == InvalidForkNumber || fork == page->tag.forkNum))
+		if (page_belongs_to(&page->copy.tag, locator) && !page->cancelled && page->copy.tag.blockNum >= from &&
+			(fork == InvalidForkNumber || fork == page->copy.tag.forkNum))
 		{
 			found = true;
 			if (cancel)
@@ -184,6 +186,12 @@ find_pages(RelFileLocator locator, ForkNumber fork, BlockNumber from, bool cance
 	}
 	LWLockRelease(double_write_locks.staging);
 	return found;
+}
+
+bool
+staging_has_pages_of(RelFileLocator locator)
+{
+	return find_pages(locator, InvalidForkNumber, 0, false);
 }
 
 /*

@@ -16,29 +16,19 @@
 #include "access/xlogutils.h"
 #include "catalog/storage.h"
 #include "commands/dbcommands_xlog.h"
-#include "double_write.h"
+#include "recovery.h"
 
 static bool truncated_without_wal = false;
 
-/* The relation's buffers are gone from this block on, of all forks if fork is invalid. */
+/* The buffers of a relation or database are gone from this block on, in all forks if fork is invalid. */
 void
-drops_forget(SMgrRelation reln, ForkNumber fork, BlockNumber from)
+drops_forget(RelFileLocator locator, ForkNumber fork, BlockNumber from)
 {
-	if (SmgrIsTemp(reln) || !log_is_in_use())
+	if (!log_is_in_use())
 		return;
-	staging_cancel(reln->smgr_rlocator.locator, fork, from);
-	if (fork != InvalidForkNumber && RelFileLocatorSkippingWAL(reln->smgr_rlocator.locator))
+	staging_cancel(locator, fork, from);
+	if (fork != InvalidForkNumber && RelFileLocatorSkippingWAL(locator))
 		truncated_without_wal = true;
-}
-
-/* The database's buffers are gone. */
-void
-drops_forget_database(Oid database)
-{
-	RelFileLocator every_relation = {InvalidOid, database, InvalidRelFileNumber};
-
-	if (log_is_in_use())
-		staging_cancel(every_relation, InvalidForkNumber, 0);
 }
 
 /* Core does not flush an abort record, even if files are removed next. */

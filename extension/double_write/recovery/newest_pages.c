@@ -18,7 +18,7 @@
 
 #include "access/xlog.h"
 #include "catalog/pg_tablespace_d.h"
-#include "double_write.h"
+#include "recovery.h"
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "storage/reinit.h"

@@ -7,6 +7,10 @@
  * matters, so replay leaves it alone.  A scan before redo finds the drops, as
  * far as replay is bound to get.
  *
+ * The deletion of a B-tree page counts as a drop of that block.  Its record
+ * builds the page anew, and a split that reuses the page and then fails leaves
+ * it wiped, without WAL.
+ *
  * The exception is a block that the file copy of a database reads first.
  *
  * All of this is private to the startup process.
@@ -19,6 +23,7 @@
 
 #include "access/heapam_xlog.h"
 #include "access/htup_details.h"
+#include "access/nbtxlog.h"
 #include "access/timeline.h"
 #include "access/visibilitymap.h"
 #include "access/xact.h"
@@ -30,21 +35,23 @@
 #include "catalog/storage_xlog.h"
 #include "commands/dbcommands_xlog.h"
 #include "commands/tablespace.h"
-#include "double_write.h"
+#include "recovery.h"
 #include "miscadmin.h"
+#include "storage/writeout_hooks.h"
 #include "utils/hsearch.h"
 #include "utils/memutils.h"
 #include "utils/timestamp.h"
 #include "wal_scan.h"
 
 /*
- * What a record destroys: a fork, a relation (no fork), a database's directory
- * (no relation either), or a whole database (nor a tablespace).
+ * What a record destroys: a block, a fork (no block), a relation (no fork), a
+ * database's directory (no relation either), or a database (nor a tablespace).
  */
 typedef struct Victim
 {
 	RelFileLocator locator;
 	ForkNumber	fork;
+	BlockNumber block;
 } Victim;
 
 typedef struct Destruction
@@ -66,17 +73,48 @@ typedef struct FileCopy
 	Oid			source;			/* the database that it reads */
 } FileCopy;
 
+typedef struct Bound
+{
+	XLogRecPtr	lsn;			/* replay is bound to get here */
+	XLogRecPtr	checkpoint;		/* pg_control's, if it is a running primary's */
+	bool		passed_next;	/* the scan has met the checkpoint after that */
+} Bound;
+
+/* pg_control was last written by a primary that had completed a checkpoint. */
+static bool was_in_production = false;
+
 static MemoryContext doom_context = NULL;
 static HTAB *dooms = NULL;		/* NULL once replay has passed them all */
 static XLogRecPtr last_doom = InvalidXLogRecPtr;
 static List *created_tablespaces = NIL;
 static List *file_copies = NIL; /* in the order of the WAL */
 
+static Victim
+whole_fork(RelFileLocator locator, ForkNumber fork)
+{
+	Victim		victim = {locator, fork, InvalidBlockNumber};
+
+	return victim;
+}
+
+static Victim
+whole_relation(RelFileLocator locator)
+{
+	return whole_fork(locator, InvalidForkNumber);
+}
+
+static Victim
+whole_database(Oid tablespace, Oid database)
+{
+	RelFileLocator locator = {tablespace, database, InvalidRelFileNumber};
+
+	return whole_relation(locator);
+}
+
 /* Notes that the record destroys the victim's blocks from the given one on. */
 static void
-add_doom(XLogReaderState *record, RelFileLocator locator, ForkNumber fork, BlockNumber from)
+add_doom(XLogReaderState *record, Victim victim, BlockNumber from)
 {
-	Victim		victim = {locator, fork};
 	Destruction *destruction = MemoryContextAlloc(doom_context, sizeof(Destruction));
 	XLogRecPtr	last_copy = file_copies != NIL ? ((FileCopy *) llast(file_copies))->lsn : InvalidXLogRecPtr;
 	bool		found;
@@ -86,8 +124,9 @@ add_doom(XLogReaderState *record, RelFileLocator locator, ForkNumber fork, Block
 		doom->latest = NULL;
 
 	/*
-	 * This one stands for an earlier, shallower one, unless a copy lies
-	 * between.
+	 * Forget earlier truncations that removed no more blocks than this one.
+	 * Keep any that a database copy follows, because the copy reads the file
+	 * as it then was.
 	 */
 	while (doom->latest != NULL && doom->latest->from >= from && doom->latest->lsn > last_copy)
 	{
@@ -100,14 +139,6 @@ add_doom(XLogReaderState *record, RelFileLocator locator, ForkNumber fork, Block
 	destruction->from = from;
 	destruction->earlier = doom->latest;
 	doom->latest = destruction;
-}
-
-static RelFileLocator
-database_locator(Oid tablespace, Oid database)
-{
-	RelFileLocator locator = {tablespace, database, InvalidRelFileNumber};
-
-	return locator;
 }
 
 /* Notes the relations that the end of a transaction drops. */
@@ -123,7 +154,7 @@ add_dropped_relations(XLogReaderState *record)
 
 		ParseCommitRecord(info, (xl_xact_commit *) XLogRecGetData(record), &commit);
 		for (int i = 0; i < commit.nrels; i++)
-			add_doom(record, commit.xlocators[i], InvalidForkNumber, 0);
+			add_doom(record, whole_relation(commit.xlocators[i]), 0);
 	}
 	else if (operation == XLOG_XACT_ABORT || operation == XLOG_XACT_ABORT_PREPARED)
 	{
@@ -131,7 +162,7 @@ add_dropped_relations(XLogReaderState *record)
 
 		ParseAbortRecord(info, (xl_xact_abort *) XLogRecGetData(record), &rollback);
 		for (int i = 0; i < rollback.nrels; i++)
-			add_doom(record, rollback.xlocators[i], InvalidForkNumber, 0);
+			add_doom(record, whole_relation(rollback.xlocators[i]), 0);
 	}
 }
 
@@ -141,9 +172,9 @@ add_truncation(XLogReaderState *record)
 	const xl_smgr_truncate *truncation = (xl_smgr_truncate *) XLogRecGetData(record);
 
 	if (truncation->flags & SMGR_TRUNCATE_HEAP)
-		add_doom(record, truncation->rlocator, MAIN_FORKNUM, truncation->blkno);
+		add_doom(record, whole_fork(truncation->rlocator, MAIN_FORKNUM), truncation->blkno);
 	if (truncation->flags & SMGR_TRUNCATE_VM)
-		add_doom(record, truncation->rlocator, VISIBILITYMAP_FORKNUM, visibilitymap_truncation_length(truncation->blkno));
+		add_doom(record, whole_fork(truncation->rlocator, VISIBILITYMAP_FORKNUM), visibilitymap_truncation_length(truncation->blkno));
 }
 
 static void
@@ -193,7 +224,34 @@ database_invalidated_by(XLogReaderState *record)
 	return database.datconnlimit == DATCONNLIMIT_INVALID_DB ? database.oid : InvalidOid;
 }
 
-/* The scan's visitor.  context points to where replay is bound to get. */
+static void
+add_deleted_page(XLogReaderState *record)
+{
+	const DecodedBkpBlock *target = XLogRecGetBlock(record, 0);
+	Victim		victim = {target->rlocator, target->forknum, target->blkno};
+
+	add_doom(record, victim, 0);
+}
+
+/*
+ * Returns whether the record is later than any file of the data directory, as in
+ * a snapshot beside newer WAL.  No drop from there on has been carried out.  A
+ * checkpoint begins only when the one before it is in pg_control.
+ */
+static bool
+passes_data(XLogReaderState *record, Bound *bound)
+{
+	uint8		info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
+
+	if (!was_in_production || XLogRecGetRmid(record) != RM_XLOG_ID || record->ReadRecPtr <= bound->checkpoint)
+		return false;
+	if (bound->passed_next)
+		return info == XLOG_CHECKPOINT_REDO || info == XLOG_CHECKPOINT_SHUTDOWN;
+	bound->passed_next = info == XLOG_CHECKPOINT_ONLINE || info == XLOG_CHECKPOINT_SHUTDOWN;
+	return false;
+}
+
+/* The scan's visitor.  context is its Bound. */
 static bool
 note_record(XLogReaderState *record, void *context)
 {
@@ -201,36 +259,38 @@ note_record(XLogReaderState *record, void *context)
 	uint8		info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
 	Oid			invalidated = database_invalidated_by(record);
 
-	if (record->EndRecPtr > *(XLogRecPtr *) context)
+	if (record->EndRecPtr > ((Bound *) context)->lsn || passes_data(record, context))
 		return false;
 
 	if (manager == RM_XACT_ID)
 		add_dropped_relations(record);
 	else if (manager == RM_SMGR_ID && info == XLOG_SMGR_TRUNCATE)
 		add_truncation(record);
+	else if (manager == RM_BTREE_ID && (info == XLOG_BTREE_UNLINK_PAGE || info == XLOG_BTREE_UNLINK_PAGE_META))
+		add_deleted_page(record);
 	else if (manager == RM_DBASE_ID && info == XLOG_DBASE_DROP)
 	{
 		const xl_dbase_drop_rec *drop = (xl_dbase_drop_rec *) XLogRecGetData(record);
 
 		for (int i = 0; i < drop->ntablespaces; i++)
-			add_doom(record, database_locator(drop->tablespace_ids[i], drop->db_id), InvalidForkNumber, 0);
+			add_doom(record, whole_database(drop->tablespace_ids[i], drop->db_id), 0);
 	}
 	else if (manager == RM_DBASE_ID && info == XLOG_DBASE_CREATE_FILE_COPY)
 		add_file_copy(record);
 	else if (OidIsValid(invalidated))
-		add_doom(record, database_locator(InvalidOid, invalidated), InvalidForkNumber, 0);
+		add_doom(record, whole_database(InvalidOid, invalidated), 0);
 	else if (manager == RM_TBLSPC_ID && info == XLOG_TBLSPC_CREATE)
 		created_tablespaces = lappend_oid(created_tablespaces, ((xl_tblspc_create_rec *) XLogRecGetData(record))->ts_id);
 	return true;
 }
 
-/* Scans the WAL that recovery must replay, and returns the end of what is there. */
+/* Scans the WAL that recovery must replay, and returns how far the scan got. */
 XLogRecPtr
 doomed_blocks_find(const ControlFileData *control)
 {
 	TimestampTz start = GetCurrentTimestamp();
 	XLogRecPtr	redo = control->checkPointCopy.redo;
-	XLogRecPtr	bound = InArchiveRecovery ? control->minRecoveryPoint : PG_UINT64_MAX;
+	Bound		bound = {InArchiveRecovery ? control->minRecoveryPoint : PG_UINT64_MAX, control->checkPoint};
 	HASHCTL		options = {.keysize = sizeof(Victim),.entrysize = sizeof(Doom)};
 	XLogRecPtr	end;
 
@@ -239,7 +299,7 @@ doomed_blocks_find(const ControlFileData *control)
 	end = wal_scan(redo, readTimeLineHistory(recoveryTargetTLI), note_record, &bound);
 
 	ereport(LOG,
-			errmsg("found %ld dropped or truncated files in " UINT64_FORMAT " kB of WAL in %ld ms",
+			errmsg("found %ld deleted pages and dropped or truncated files in " UINT64_FORMAT " kB of WAL in %ld ms",
 				   hash_get_num_entries(dooms), (end - redo) / 1024,
 				   TimestampDifferenceMilliseconds(start, GetCurrentTimestamp())));
 	return end;
@@ -259,13 +319,12 @@ next_copy_of(Oid database, XLogRecPtr after)
 
 /* Whether a record after the given position destroys the block before any copies it. */
 static bool
-is_destroyed(RelFileLocator locator, ForkNumber fork, BlockNumber block, XLogRecPtr after)
+is_destroyed(Victim victim, BlockNumber block, XLogRecPtr after)
 {
-	Victim		victim = {locator, fork};
 	const Doom *doom = hash_search(dooms, &victim, HASH_FIND, NULL);
 
 	for (const Destruction *next = doom ? doom->latest : NULL; next != NULL && next->lsn > after; next = next->earlier)
-		if (next->from <= block && next->lsn < next_copy_of(locator.dbOid, after))
+		if (next->from <= block && next->lsn < next_copy_of(victim.locator.dbOid, after))
 			return true;
 	return false;
 }
@@ -274,13 +333,14 @@ is_destroyed(RelFileLocator locator, ForkNumber fork, BlockNumber block, XLogRec
 bool
 block_is_doomed(const BufferTag *tag, XLogRecPtr after)
 {
-	RelFileLocator locator = BufTagGetRelFileLocator(tag);
+	Victim		block = {BufTagGetRelFileLocator(tag), BufTagGetForkNum(tag), tag->blockNum};
 
 	return dooms != NULL && after < last_doom &&
-		(is_destroyed(locator, BufTagGetForkNum(tag), tag->blockNum, after) ||
-		 is_destroyed(locator, InvalidForkNumber, 0, after) ||
-		 is_destroyed(database_locator(tag->spcOid, tag->dbOid), InvalidForkNumber, 0, after) ||
-		 is_destroyed(database_locator(InvalidOid, tag->dbOid), InvalidForkNumber, 0, after));
+		(is_destroyed(block, 0, after) ||
+		 is_destroyed(whole_fork(block.locator, block.fork), tag->blockNum, after) ||
+		 is_destroyed(whole_relation(block.locator), 0, after) ||
+		 is_destroyed(whole_database(tag->spcOid, tag->dbOid), 0, after) ||
+		 is_destroyed(whole_database(InvalidOid, tag->dbOid), 0, after));
 }
 
 /* Whether a later record destroys this block of the record. */
@@ -297,11 +357,12 @@ record_block_is_doomed(XLogReaderState *record, uint8 block_id)
 }
 
 /*
- * Returns whether replay should skip the record, because all of its blocks are
- * doomed.  If only some are, its redo routine is told that it has none of those.
+ * Before each record.  Returns whether to replay it, which is not if all of its
+ * blocks are doomed.  If only some are, its redo routine is told that it has
+ * none of those.
  */
 bool
-doomed_blocks_skip(XLogReaderState *record)
+doomed_blocks_prepare_replay(XLogReaderState *record)
 {
 	int			doomed = 0;
 	int			surviving = 0;
@@ -310,9 +371,10 @@ doomed_blocks_skip(XLogReaderState *record)
 	{
 		MemoryContextDelete(doom_context);
 		dooms = NULL;
+		redo_has_left_out_pages = false;
 	}
 	if (dooms == NULL)
-		return false;
+		return true;
 
 	for (int i = 0; i <= XLogRecMaxBlockId(record); i++)
 	{
@@ -324,14 +386,19 @@ doomed_blocks_skip(XLogReaderState *record)
 			surviving++;
 	}
 	if (doomed == 0)
-		return false;
+		return true;
+
+	/*
+	 * minRecoveryPoint binds the next start to reach the drop too.  Without
+	 * one, that start must come by this record again.
+	 */
+	redo_has_left_out_pages = !InArchiveRecovery;
 
 	/* wal_consistency_checking would find the page outdated. */
 	record->record->header.xl_info &= ~XLR_CHECK_CONSISTENCY;
-	if (surviving > 0)
-		return false;
-	double_write_count(RECORDS_SKIPPED, 1);
-	return true;
+	if (surviving == 0)
+		double_write_count(RECORDS_SKIPPED, 1);
+	return surviving > 0;
 }
 
 /* Whether the scan found the tablespace's creation, which replay will repeat. */
@@ -341,33 +408,12 @@ tablespace_is_created_later(Oid tablespace)
 	return list_member_oid(created_tablespaces, tablespace);
 }
 
-/*
- * A primary keeps the minRecoveryPoint of its promotion until its first
- * checkpoint ends.  If it crashes before, and starts as a standby, core takes
- * it for consistent at that point, though its files are as new as the end of
- * its WAL.  Move the point there, so that the scan sees every drop.
- */
-static void
-correct_min_recovery_point(ControlFileData *control)
-{
-	bool		crashed_as_primary = control->state == DB_IN_PRODUCTION || control->state == DB_SHUTDOWNING ||
-		control->state == DB_IN_CRASH_RECOVERY;
-	LogLabel	label;
-	XLogRecPtr	end;
-
-	if (!crashed_as_primary || control->minRecoveryPoint == InvalidXLogRecPtr ||
-		log_file_read_label(&label) == STATE_MISSING || access(BACKUP_LABEL_FILE, F_OK) == 0 ||
-		(access(STANDBY_SIGNAL_FILE, F_OK) != 0 && access(RECOVERY_SIGNAL_FILE, F_OK) != 0))
-		return;
-	end = wal_scan(control->checkPoint, readTimeLineHistory(control->minRecoveryPointTLI), NULL, NULL);
-	control->minRecoveryPoint = Max(control->minRecoveryPoint, end);
-}
-
 static void
 at_stage(ServerStage stage, const ControlFileData *control)
 {
 	if (stage == STAGE_BEFORE_INIT)
-		correct_min_recovery_point(unconstify(ControlFileData *, control));
+		was_in_production = control->state == DB_IN_PRODUCTION && control->minRecoveryPoint == InvalidXLogRecPtr &&
+			access(BACKUP_LABEL_FILE, F_OK) != 0;
 	else if (stage == STAGE_WAL_WRITABLE && GetXLogReplayRecPtr(NULL) < last_doom)
 		ereport(FATAL,
 				errcode(ERRCODE_DATA_CORRUPTED),

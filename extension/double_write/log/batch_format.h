@@ -12,7 +12,7 @@
 #include "port/pg_crc32c.h"
 #include "storage/buf_internals.h"
 
-#define LOG_FORMAT_VERSION	1
+#define LOG_FORMAT_VERSION	2
 #define BATCH_ALIGNMENT		4096
 #define MAX_BATCH_PAGES		256
 
@@ -31,6 +31,8 @@ typedef struct BatchEntry
 	BufferTag	tag;
 	uint16		stored_length;
 	uint16		hole_offset;	/* where zeros are left out, or STORED_AS_LZ4 */
+	XLogRecPtr	as_of;			/* it has every change up to here; not in
+								 * version 1 */
 } BatchEntry;
 
 typedef struct BatchHeader
@@ -43,26 +45,24 @@ typedef struct BatchHeader
 	XLogRecPtr	newest_lsn;		/* its pages need the WAL up to here */
 	uint32		pages_length;
 	pg_crc32c	pages_crc;
-	BatchEntry	entries[FLEXIBLE_ARRAY_MEMBER];
+	BatchEntry	entries[FLEXIBLE_ARRAY_MEMBER]; /* read them by batch_entry() */
 } BatchHeader;
 
 #define BATCH_DIRECTORY_SIZE(pages) (offsetof(BatchHeader, entries) + (pages) * sizeof(BatchEntry))
 #define BATCH_MAX_SIZE(pages) TYPEALIGN(BATCH_ALIGNMENT, BATCH_DIRECTORY_SIZE(pages) + (size_t) (pages) * BLCKSZ)
 
-static inline size_t
-batch_size(const BatchHeader *batch)
-{
-	return TYPEALIGN(BATCH_ALIGNMENT, BATCH_DIRECTORY_SIZE(batch->page_count) + batch->pages_length);
-}
+extern size_t batch_directory_size(const BatchHeader *batch);
+extern size_t batch_size(const BatchHeader *batch);
+extern BatchEntry batch_entry(const BatchHeader *batch, int index);
 
 /* The batch has room for BATCH_MAX_SIZE(page_count); set each page in order. */
 extern void batch_begin(BatchHeader *batch, BatchIdentity identity, int page_count);
-extern void batch_set_page(BatchHeader *batch, int index, const BufferTag *tag,
+extern void batch_set_page(BatchHeader *batch, int index, const BufferTag *tag, XLogRecPtr as_of,
 						   const char *page, bool compress);
 extern void batch_seal(BatchHeader *batch, XLogRecPtr newest_lsn);
 
 /* Each check makes it safe to read the next part, and to run the next check. */
-extern bool batch_header_is_valid(const BatchHeader *batch, BatchIdentity identity);
+extern bool batch_header_is_valid(const BatchHeader *batch, uint32 version, BatchIdentity identity);
 extern bool batch_directory_is_valid(const BatchHeader *batch);
 extern bool batch_pages_are_valid(const BatchHeader *batch);
 

@@ -1,0 +1,54 @@
+/*
+ * consistency.c
+ *		How far a crashed primary must replay before it opens as a standby, or
+ *		stops at a recovery target.
+ *
+ * Core takes such a server for consistent at the end of the WAL in pg_wal.  That
+ * is too early in two cases, which both raise minRecoveryPoint here:
+ *
+ * - A primary keeps the point of its promotion until its first checkpoint ends.
+ *   Core goes by that, though the files are as new as the end of the WAL.
+ * - A snapshot of the data volume can be newer than that of the WAL beside it.
+ *   The log shows this, and the rest can come from an archive or a primary.
+ */
+#include "postgres.h"
+
+#include <unistd.h>
+
+#include "headway.h"
+
+#include "access/timeline.h"
+#include "recovery.h"
+#include "wal_scan.h"
+
+/* The log has pages that need the WAL up to the given position. */
+static void
+correct_min_recovery_point(ControlFileData *control, XLogRecPtr needed)
+{
+	bool		crashed_as_primary = control->state == DB_IN_PRODUCTION || control->state == DB_SHUTDOWNING ||
+		control->state == DB_IN_CRASH_RECOVERY;
+	TimeLineID	timeline = Max(control->minRecoveryPointTLI, control->checkPointCopy.ThisTimeLineID);
+	XLogRecPtr	end;
+
+	if (!crashed_as_primary || !had_log() || access(BACKUP_LABEL_FILE, F_OK) == 0 ||
+		(access(STANDBY_SIGNAL_FILE, F_OK) != 0 && access(RECOVERY_SIGNAL_FILE, F_OK) != 0))
+		return;
+	end = wal_scan(control->checkPoint, readTimeLineHistory(timeline), NULL, NULL);
+	if (control->minRecoveryPoint == InvalidXLogRecPtr && needed <= end)
+		return;
+	control->minRecoveryPoint = Max(control->minRecoveryPoint, Max(end, needed));
+	control->minRecoveryPointTLI = timeline;
+}
+
+static void
+at_stage(ServerStage stage, const ControlFileData *control)
+{
+	if (stage == STAGE_BEFORE_INIT)
+		correct_min_recovery_point(unconstify(ControlFileData *, control), repair_examine(control));
+}
+
+void
+consistency_init(void)
+{
+	headway_register_stages(at_stage);
+}

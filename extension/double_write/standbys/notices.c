@@ -1,0 +1,83 @@
+/*
+ * notices.c
+ *		Passes a primary's needs for images on in the WAL.
+ *
+ * A standby replays all that a new primary has written before it connects.  So
+ * a primary says whom it keeps images on for, in a record that stock ignores,
+ * and whichever standby is promoted keeps them on too.  A notice also tells a
+ * standby that its request for a backup has been heard.
+ */
+#include "postgres.h"
+
+#include "headway.h"
+
+#include "access/xlog_internal.h"
+#include "access/xloginsert.h"
+#include "standbys.h"
+
+/* By the bits of ImageNeed. */
+static const char *const texts[] = {
+	"pg_headway: no standby needs images",
+	"pg_headway: images are on for a standby without double writes",
+	"pg_headway: images are on for a backup from a standby",
+	"pg_headway: images are on for a standby without double writes, and for a backup from a standby",
+};
+
+typedef struct Notices
+{
+	int			announced;		/* these two are under the needs lock */
+	XLogRecPtr	announced_after;
+	pg_atomic_uint32 noticed;	/* by replay */
+} Notices;
+
+static Notices *notices;
+
+void
+notices_init(void)
+{
+	headway_reserve_memory("pg_headway notices", (void *) &notices, sizeof(Notices), NULL);
+}
+
+/*
+ * On a primary: writes a notice if the needs have changed, and repeats it
+ * wherever a standby's replay may start.
+ */
+void
+notice_announce(int needs)
+{
+	XLogRecPtr	redo = GetRedoRecPtr();
+
+	Assert(LWLockHeldByMeInMode(double_write_locks.needs, LW_EXCLUSIVE));
+	if (!XLogStandbyInfoActive() || (needs == notices->announced && (needs == NEED_NONE || redo == notices->announced_after)))
+		return;
+	notices->announced = needs;
+	notices->announced_after = redo;
+	XLogBeginInsert();
+	XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
+	XLogRegisterData(texts[needs], strlen(texts[needs]) + 1);
+	XLogSetAsyncXactLSN(XLogInsert(RM_XLOG_ID, XLOG_NOOP));
+}
+
+/* In the startup process, for each XLOG_NOOP record. */
+void
+notices_follow(XLogReaderState *record)
+{
+	for (int needs = 0; needs < lengthof(texts); needs++)
+		if (XLogRecGetDataLen(record) == strlen(texts[needs]) + 1 &&
+			memcmp(XLogRecGetData(record), texts[needs], XLogRecGetDataLen(record)) == 0)
+			pg_atomic_write_u32(&notices->noticed, needs);
+}
+
+/* A primary that has restarted withdraws no notice.  That of a backup may come just ahead of this. */
+void
+notices_images_stopped(void)
+{
+	pg_atomic_fetch_and_u32(&notices->noticed, NEED_FOR_BACKUP);
+}
+
+/* The primary's needs, as far as replay has come. */
+int
+noticed_needs(void)
+{
+	return (int) pg_atomic_read_u32(&notices->noticed);
+}
