@@ -58,7 +58,8 @@ typedef struct LargeTransaction
 	TransactionId seen_through; /* the newest subtransaction that a verdict
 								 * saw */
 	TransactionId writer;		/* of its latest record */
-	bool		writer_has_queued;
+	bool		writer_has_queued;	/* a placeholder */
+	bool		top_has_queued;
 	TransactionId messenger;	/* of its latest logical message */
 	XLogRecPtr	message_end;
 
@@ -74,6 +75,7 @@ typedef struct Filter
 	SnapBuild  *builder;
 	MemoryContextCallback on_free;
 	HTAB	   *large;			/* by xid; NULL until there is one */
+	int			large_count;
 	LargeTransaction *latest;
 	Verdicts	verdicts;
 	uint64		catalog_commits;
@@ -136,6 +138,7 @@ forget_large(LargeTransaction *large)
 {
 	MemoryContextDelete(large->context);
 	hash_search(filter->large, &large->xid, HASH_REMOVE, NULL);
+	filter->large_count--;
 	filter->latest = NULL;
 }
 
@@ -164,11 +167,18 @@ find_large(const ReorderBufferTXN *txn)
 	return filter->latest != NULL && filter->latest->first_lsn == txn->first_lsn ? filter->latest : NULL;
 }
 
+static inline Size
+large_bytes(void)
+{
+	if (unlikely(debug_logical_replication_streaming == DEBUG_LOGICAL_REP_STREAMING_IMMEDIATE))
+		return 0;
+	return (Size) Min(LARGE_KILOBYTES, logical_decoding_work_mem / 4) * 1024;
+}
+
 static bool
 has_grown_large(const ReorderBufferTXN *txn)
 {
-	return txn->total_size >= (Size) Min(LARGE_KILOBYTES, logical_decoding_work_mem / 4) * 1024 ||
-		rbtxn_is_serialized(txn) || rbtxn_is_streamed(txn);
+	return txn->total_size >= large_bytes() || rbtxn_is_serialized(txn) || rbtxn_is_streamed(txn);
 }
 
 /* The record of "writer" may continue a row that has been queued so far. */
@@ -197,6 +207,7 @@ add_large(const ReorderBufferTXN *txn, TransactionId writer)
 	large->runs = hash_create("pg_headway runs", 16, &sizes, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	large->relations.context = large->ancestors.context = large->context;
 	large->open_row.xid = writer;
+	filter->large_count++;
 	return filter->latest = large;
 }
 
@@ -328,12 +339,14 @@ static void
 queue_placeholders_if_needed(LargeTransaction *large, Run *run, const RowRecord *record, XLogRecPtr lsn)
 {
 	bool		needs_caches = run->placed_at != catalog_changes(large);
-	bool		needs_turn = !large->writer_has_queued && (sends_messages() || decoding_context()->twophase);
+	bool		is_first_of_top = large->writer == large->xid && !large->top_has_queued;
+	bool		needs_turn = is_first_of_top || (!large->writer_has_queued && sends_messages());
 
 	if (!needs_caches && !needs_turn)
 		return;
 	run->placed_at = catalog_changes(large);
 	large->writer_has_queued = true;
+	large->top_has_queued |= is_first_of_top;
 
 	if (needs_caches && run->class.kind == ROW_TOASTED)
 		queue_placeholder(large->writer, run->class.file, lsn);
@@ -422,17 +435,15 @@ note_other_record(LargeTransaction *large, ReorderBufferTXN *txn, TransactionId 
 	}
 }
 
-/* Runs for every record that adds to a transaction's queue or ends it.  Returns whether it is to. */
-bool
-filter_admits(TransactionId xid, XLogRecPtr lsn)
+static pg_noinline bool
+admit_record(TransactionId xid, XLogRecPtr lsn)
 {
 	XLogReaderState *reader;
 	ReorderBufferTXN *txn;
 	LargeTransaction *large;
 	RowRecord	record;
 
-	if (filter == NULL || (!skip_unpublished_changes && filter->large == NULL) || filter->rereading ||
-		(txn = find_transaction(xid)) == NULL)
+	if (filter->rereading || (txn = find_transaction(xid)) == NULL)
 		return true;
 
 	txn = rbtxn_get_toptxn(txn);
@@ -454,6 +465,16 @@ filter_admits(TransactionId xid, XLogRecPtr lsn)
 	else if (large != NULL)
 		note_other_record(large, txn, xid);
 	return true;
+}
+
+/* Runs for every record that adds to a transaction's queue or ends it.  Returns whether it is to. */
+bool
+filter_admits(TransactionId xid, XLogRecPtr lsn)
+{
+	if (filter == NULL ||
+		(filter->large_count == 0 && (!skip_unpublished_changes || filter->builder->reorder->size < large_bytes())))
+		return true;
+	return admit_record(xid, lsn);
 }
 
 /*

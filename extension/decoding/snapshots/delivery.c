@@ -73,7 +73,7 @@ deliver_if_stale(Decoder *decoder, TransactionId xid, XLogRecPtr lsn)
 }
 
 /* Drops the part of the log that no replay can reach any more. */
-static void
+static pg_noinline void
 tidy(Decoder *decoder)
 {
 	LogPosition oldest_needed = decoder->log.end;
