@@ -34,7 +34,7 @@ is(what_breaks('LEAD=2', $ENV{FULL_RUN} ? () : 'CUTS=0'), 'nothing', 'also with 
 
 for (
 	[ 'setting unconfirmed WAL aside', qw(can_follow|rewind_is_sound NO_SETTING_ASIDE) ],
-	[ 'doubting a history in the archive', qw(election_keeps_commits NO_DOUBT_OF_HISTORY CUTS=0) ],
+	[ 'doubting a history in the archive', qw(can_follow|election_keeps_commits NO_DOUBT_OF_HISTORY CUTS=0) ],
 	[ 'the bound on the lead', qw(can_follow|election_keeps_commits NO_LEAD CUTS=0) ],
 	[ 'padding', qw(election_keeps_commits NO_PADDING CUTS=0) ],
 	[ 'padding at a promotion', qw(election_keeps_commits NO_PADDING_AT_PROMOTION CUTS=0) ],

@@ -18,9 +18,13 @@
 #include "replication/walsender.h"
 #include "replication/walsender_private.h"
 #include "storage/ipc.h"
+#include "storage/proc.h"
 
 /* A large transaction's WAL is sent ahead in pieces of this size. */
 #define EARLY_PIECE_BYTES ((XLogRecPtr) 128 * 1024)
+
+/* The WAL writer flushes only once it has wal_writer_flush_after, by default 1 MB. */
+#define PIECES_PER_FLUSH 9
 
 /*
  * Core's wake-up misses a flush that ends just as the walsender goes to sleep,
@@ -54,6 +58,9 @@ typedef struct Requests
 
 static Requests *requests;
 
+/* How many pieces this process has completed since it last asked for a flush. */
+static uint32 pieces_since_flush = 0;
+
 void
 sender_init(void)
 {
@@ -72,11 +79,28 @@ request_sending(XLogRecPtr position)
 			sender_wake(sender_at(i));
 }
 
+/*
+ * While a large transaction writes WAL, has it sent, and has the WAL writer
+ * flush it.  The lead then moves on with the transaction.
+ */
 static void
 page_filled(XLogRecPtr start, XLogRecPtr end)
 {
-	if (start / EARLY_PIECE_BYTES != end / EARLY_PIECE_BYTES)
-		request_sending(end - end % XLOG_BLCKSZ);
+	ProcNumber	writer;
+
+	if (start / EARLY_PIECE_BYTES == end / EARLY_PIECE_BYTES || early_sender_count() == 0)
+		return;
+	request_sending(end - end % XLOG_BLCKSZ);
+	writer = ProcGlobal->walwriterProc;
+	if (++pieces_since_flush % PIECES_PER_FLUSH == 0 && writer != INVALID_PROC_NUMBER)
+		SetLatch(&GetPGProcByNumber(writer)->procLatch);
+}
+
+static void
+note_flush(XLogRecPtr upto)
+{
+	pieces_since_flush = 0;
+	request_sending(upto);
 }
 
 static void
@@ -334,7 +358,7 @@ after_reply(XLogRecPtr flush, StringInfo reply)
 }
 
 const WalSendHooks sender_hooks = {
-	.flushing = request_sending,
+	.flushing = note_flush,
 	.page_filled = page_filled,
 	.switching = note_switch,
 	.commit_waits = savings_commit_waits,
