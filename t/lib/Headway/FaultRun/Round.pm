@@ -519,7 +519,7 @@ sub _fail_over
 	$cluster->link_to($winner)->cut;
 	$self->_try_target($winner) if chance($self->{targets} ? 0.8 : 0.15);
 
-	# On stock too, a history that forks at or after the end of WAL is followed.
+	# The loser must lack a whole record, or to follow it would be right.
 	my $loser_is_wrong = $loser->position($cluster->reported_position) + 200 < $winner->position($cluster->reported_position)
 	  && $ends_in_one_segment
 	  && chance(0.6);
@@ -536,6 +536,12 @@ sub _fail_over
 		chance(0.5) ? $winner->stop : $self->_cut_power($winner);
 		unlink $winner->data_dir . '/standby.signal';
 		$cluster->start($winner);
+	}
+	elsif ($loser_is_wrong)
+	{
+		# On stock too, it could not restart once it has replayed beyond the other's fork.
+		_promote($winner);
+		$winner->wait_until('SELECT NOT pg_is_in_recovery()', 'be promoted');
 	}
 	else
 	{
