@@ -58,8 +58,8 @@ sub stall_primary
 	return;
 }
 
-# The standby gets half a segment that the primary never flushes, with a commit at
-# its end.  Both lose power.  Returns the end of the standby's WAL.
+# The standby gets much of the release's lead that the primary never flushes, with a
+# commit at its end.  Both lose power.  Returns the end of the standby's WAL.
 sub crash_with_lost_wal
 {
 	$ledger->start($primary);
@@ -67,10 +67,11 @@ sub crash_with_lost_wal
 	$ledger->stop;
 	$ledger->wait_until_settled($primary);
 	my $start = $primary->query("SELECT pg_logical_emit_message(false, '', '', true)");
+	my $bytes = $release eq '0.1.0' ? 500_000 : 30_000;
 	stall_primary();
 	my $client = $primary->in_background(
-		"SELECT pg_logical_emit_message(true, '', repeat('x', 500000)); INSERT INTO ledger_entries VALUES (0, 0, 1, NULL)");
-	$standby->wait_until("SELECT pg_last_wal_receive_lsn() - '$start' > 500000");
+		"SELECT pg_logical_emit_message(true, '', repeat('x', $bytes)); INSERT INTO ledger_entries VALUES (0, 0, 1, NULL)");
+	$standby->wait_until("SELECT pg_last_wal_receive_lsn() - '$start' > $bytes");
 	my $end = $standby->query('SELECT pg_last_wal_receive_lsn()');
 	$_->power_cut(loss => 100) for $primary, $standby;
 	$client->finish;
