@@ -96,7 +96,9 @@ subtest 'the end of a stream' => sub {
 for my $damage (
 	[ 'tail.required', sub { overwrite($_[0], 20, 'rot') } ],
 	[ 'tail.required', sub { unlink $_[0] } ],
-	[ 'replay_limit.required', sub { replace_file($_[0], 'rot') } ])
+	[ 'replay_limit.required', sub { replace_file($_[0], 'rot') } ],
+	[ 'tail_bytes', sub { unlink $_[0] } ],
+	[ 'tail_bytes', sub { replace_file($_[0], "\0" x 2**20) } ])
 {
 	my ($name, $inflict) = @$damage;
 	my (undef, $standby) = cluster_with_tail(1);
@@ -105,7 +107,7 @@ for my $damage (
 	$inflict->($standby->state_file($name));
 	like($standby->log_of(sub { $standby->start_and_settle }), qr/WARNING: +file .*\Q$name/, "a damaged or lost $name is reported");
 	is($standby->rows, '', 'the tail is not replayed');
-	promotion_gives($standby, 'acknowledged', 'and is still found');
+	promotion_gives($standby, $name eq 'tail_bytes' ? '' : 'acknowledged', 'and a promotion finds what is left of it');
 }
 
 for my $arrives (qw(history segment))
@@ -120,7 +122,7 @@ for my $arrives (qw(history segment))
 		my $segment = $remote->query('SELECT pg_walfile_name(pg_switch_wal())');
 		copy($remote->data_dir . "/pg_wal/$_", $archive) or die $! for '00000002.history', $arrives eq 'segment' ? $segment : ();
 
-		$standby->configure(restore_command => "cp $archive/%f %p");
+		$standby->configure(restore_command => "cp $archive/%f %p", $arrives eq 'segment' ? (primary_conninfo => '') : ());
 		for (1, 2)
 		{
 			$standby->start_and_settle;
@@ -147,6 +149,94 @@ for my $arrives (qw(history segment))
 		$_->stop('immediate') for $twin, $remote;
 	};
 }
+
+for my $then ('restarts and is promoted', 'reconnects to its primary')
+{
+	subtest "a standby that has seen a foreign history $then" => sub {
+		my $archive = PostgreSQL::Test::Utils::tempdir();
+		my ($primary, $standby, $remote) = Headway::EarlySender->launch_cluster(2, restore_command => "cp $archive/%f %p");
+		my $link = $standby->link_to($primary);
+		$primary->wait_until_early($standby);
+		$primary->query("SELECT pg_logical_emit_message(false, '', '', true)");
+		$primary->wait_for_catchup($_) for $standby, $remote;
+		$remote->stop;
+		$primary->query("INSERT INTO t VALUES ('confirmed')") if $then =~ /restarts/;
+		$primary->wait_for_catchup($standby);
+		$primary->commit_unflushed('acknowledged', $standby);
+		$link->cut;
+		$primary->finish_commits;
+		$standby->power_cut(loss => 100);
+		$remote->configure(primary_conninfo => '');
+		$remote->start;
+		$remote->promote;
+		copy($remote->data_dir . '/pg_wal/00000002.history', $archive) or die $!;
+		$standby->start_and_settle;
+		if ($then =~ /restarts/)
+		{
+			promotion_gives($standby, 'acknowledged confirmed', 'it keeps its commits, though it has replayed beyond the fork');
+		}
+		else
+		{
+			$link->mend;
+			$primary->query("INSERT INTO t VALUES ('later')");
+			$primary->wait_for_catchup($standby);
+			is($standby->rows, 'acknowledged later', 'it stays on its timeline');
+		}
+		$_->kill_all for $primary, $standby, $remote;
+	};
+}
+
+for my $extent ('ends before the tail', 'covers the tail')
+{
+	subtest "restore_command gives an unfinished segment that $extent" => sub {
+		my $archive = PostgreSQL::Test::Utils::tempdir();
+		my ($primary, $standby) = Headway::EarlySender->launch_cluster(1);
+		my $segment = $primary->data_dir . '/pg_wal/' . $primary->query('SELECT pg_walfile_name(pg_current_wal_lsn())');
+		my $end = $primary->lsn('flush');
+		my $link = $standby->link_to($primary);
+		$primary->wait_until_early($standby);
+		$primary->commit_unflushed('acknowledged', $standby);
+		$link->cut;
+		$primary->finish_commits;
+		$end = $primary->lsn('flush') if $extent =~ /covers/;
+		my $length = $primary->query("SELECT file_offset FROM pg_walfile_name_offset('$end')");
+		append_to_file("$archive/" . $segment =~ s{.*/}{}r, pack 'a1048576', substr slurp_file($segment), 0, $length);
+
+		$standby->power_cut(loss => 100);
+		$standby->configure(restore_command => "cp $archive/%f %p");
+		$standby->start_and_settle;
+		is($standby->query("SELECT pg_last_wal_receive_lsn() <= '" . $primary->lsn('flush') . "'"), 't', 'the standby shows no more than it has');
+		if ($extent =~ /covers/)
+		{
+			# On stock too, the copy would replace what is streamed after it.
+			unlink glob "$archive/*";
+			$link->mend;
+			$primary->query("INSERT INTO t VALUES ('later')");
+			$primary->wait_for_catchup($standby);
+		}
+		$primary->kill_all;
+		promotion_gives($standby, $extent =~ /covers/ ? 'acknowledged later' : 'acknowledged', 'and loses nothing');
+	};
+}
+
+subtest "a base backup that is given the standby's pg_wal" => sub {
+	my ($primary, $standby) = Headway::EarlySender->launch_cluster(1);
+	$primary->backup('base');
+	$primary->start_segment($standby);
+	$primary->commit_unconfirmed('acknowledged', $standby);
+	$_->power_cut(loss => 100) for $primary, $standby;
+	$standby->start_and_settle;
+	$standby->stop;
+	my $restored = Headway::EarlySender->new('restored');
+	$restored->init_from_backup($primary, 'base');
+	system_or_bail('cp', '-a', $standby->data_dir . '/pg_wal/.', $restored->data_dir . '/pg_wal');
+	$restored->configure(restore_command => 'false');
+	$restored->set_recovery_mode;
+	$restored->start;
+	$restored->wait_until('SELECT NOT pg_is_in_recovery()');
+	is($restored->rows, 'acknowledged', 'recovers the tail too');
+	$restored->stop('immediate');
+};
 
 for my $kind (qw(name xid time lsn))
 {

@@ -182,8 +182,8 @@ sub rewind_after_upgrade
 	crash_with_lost_wal();
 	$standby->start;
 	$standby->promote;
-	$standby->query('CHECKPOINT');
 	is(count_lost_commit($standby), 1, 'the new primary has a commit that the old one lost');
+	$standby->query('SET synchronous_commit = local; DELETE FROM ledger_entries WHERE run = 0; CHECKPOINT');
 	$standby->stop;
 	upgrade($primary, $standby);
 	$standby->start;

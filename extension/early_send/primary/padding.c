@@ -155,16 +155,7 @@ static void
 write_padding(const ControlFileData *control)
 {
 	XLogRecPtr	start = GetXLogInsertEndRecPtr();
-	XLogRecPtr	target;
-
-	/*
-	 * At a promotion, another standby may hold WAL that the primary lost.  A
-	 * start without standby.signal is no promotion: it may be an accident,
-	 * and padding would let a server that lacks commits win an election.
-	 */
-	if (ArchiveRecoveryRequested && cluster_uses_early_send())
-		padding->owed.lead = Max(padding->owed.lead, early_lead());
-	target = early_bound(start, padding->owed.lead, wal_segment_size);
+	XLogRecPtr	target = early_bound(start, padding->owed.lead, wal_segment_size);
 
 	/* Release 0.1.0 sent all the way to the last page. */
 	if (padding->owed.lead == wal_segment_size && start < target)
@@ -187,6 +178,22 @@ write_padding(const ControlFileData *control)
 		remove_flag();
 }
 
+/*
+ * At a promotion, another standby may hold WAL that the primary lost.  The flag
+ * is for a crash before the padding is written.
+ *
+ * A start without standby.signal is no promotion: it may be an accident, and
+ * padding would let a server that lacks commits win an election.
+ */
+static void
+owe_padding_for_promotion(void)
+{
+	padding->owed.lead = Max(padding->owed.lead, early_lead());
+	padding->owed.timeline = GetWALInsertionTimeLineIfSet();
+	padding->may_exist = true;
+	state_file_write(&flag_kind, &padding->owed, LOG);
+}
+
 static void
 at_stage(ServerStage stage, const ControlFileData *control)
 {
@@ -200,6 +207,8 @@ at_stage(ServerStage stage, const ControlFileData *control)
 	}
 	else if (stage == padding_stage)
 		write_padding(control);
+	else if (stage == STAGE_WAL_WRITABLE && cluster_uses_early_send())
+		owe_padding_for_promotion();
 	else if (stage == STAGE_SHUT_DOWN && padding->may_exist && (!RecoveryInProgress() || another_has_taken_over()))
 	{
 		/* Senders may still be running, but no WAL is left to send early. */

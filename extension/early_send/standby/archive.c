@@ -14,32 +14,20 @@
 #include "access/xlogrecovery.h"
 #include "standby.h"
 
-/* Returns the first position in the range at which the restored copy differs from a file, which it closes. */
-static XLogRecPtr
-copy_differs(const char *path, const WalFile *own, XLogRecPtr from, XLogRecPtr to)
-{
-	WalFile		copy;
-	XLogRecPtr	difference = from;
-
-	if (wal_file_open(&copy, path, 0))
-	{
-		difference = wal_files_differ(&copy, own, from, to, false);
-		wal_file_close(&copy);
-	}
-	wal_file_close(own);
-	return difference;
-}
-
 /* The data files have the changes of unconfirmed WAL that was replayed, so no other WAL may follow. */
 static bool
-contradicts_replay(const StandbyWal *wal, const char *path, const char *name)
+contradicts_replay(const StandbyWal *wal, const WalFile *copy, const char *name)
 {
 	XLogRecPtr	replayed = replay_position();
+	XLogRecPtr	difference;
 	WalFile		segment;
 
 	replayed = Min(replayed, wal->put_back);
-	if (replayed <= wal->confirmed || !segment_open(&segment, wal->timeline, wal->confirmed) ||
-		copy_differs(path, &segment, wal->confirmed, replayed) == replayed)
+	if (replayed <= wal->confirmed || !segment_open(&segment, wal->timeline, wal->confirmed))
+		return false;
+	difference = wal_files_differ(copy, &segment, wal->confirmed, replayed, false);
+	wal_file_close(&segment);
+	if (difference == replayed)
 		return false;
 	ereport(LOG,
 			errmsg("not using segment \"%s\" from the archive after replaying unconfirmed WAL", name),
@@ -62,18 +50,13 @@ note_commit(XLogReaderState *record, void *last_commit)
 	return true;
 }
 
-/*
- * A later timeline in the archive shows only that some server was promoted.
- * A stock standby would have replayed the tail, and so could not follow one
- * that lacks its commits.  This one follows when its operator points it there.
- */
+/* timelines.c says why a later timeline in the archive is no proof that the tail is dead. */
 static bool
 would_lose_commit(const StandbyWal *wal, XLogRecPtr difference, TimeLineID timeline, const char *name)
 {
 	XLogRecPtr	last_commit = InvalidXLogRecPtr;
 
-	if (timeline == wal->tail.timeline || wal->upstream_timeline >= timeline ||
-		PrimaryConnInfo[0] == '\0' || recoveryTargetTimeLineGoal == RECOVERY_TARGET_TIMELINE_NUMERIC)
+	if (timeline == wal->tail.timeline || operator_gives_up_tail(wal))
 		return false;
 	tail_scan(&wal->tail, note_commit, &last_commit);
 	if (last_commit <= difference)
@@ -87,51 +70,70 @@ would_lose_commit(const StandbyWal *wal, XLogRecPtr difference, TimeLineID timel
 	return true;
 }
 
-/* The whole segment is confirmed now, and followers may fetch it however far replay lags. */
-static void
-note_installed(TimeLineID timeline, XLogRecPtr segment_end)
+/*
+ * Returns whether the copy may replace the segment that has unconfirmed WAL, and
+ * if so from where it proves the tail dead.
+ */
+static bool
+may_replace(const StandbyWal *wal, const char *path, const char *name, TimeLineID timeline, XLogRecPtr *difference)
 {
-	StandbyWal	wal = standby_wal();
+	WalFile		copy;
+	WalFile		bytes;
+	bool		is_shorter = false;
+	bool		may;
 
-	wal.timeline = timeline;
-	wal.confirmed = wal.end = segment_end;
-	wal.put_back = InvalidXLogRecPtr;
-	limit_store(&wal, ERROR);
-	XLogWalRcvPublish(segment_end, timeline);
+	if (!wal_file_open(&copy, path, 0))
+		return false;
+	if (has_tail(wal) && tail_open(&bytes))
+	{
+		/*
+		 * restore_command may give a segment that is still being written,
+		 * with zeros for the rest.
+		 */
+		*difference = wal_files_differ(&copy, &bytes, wal->tail.start, wal->tail.end, false);
+		is_shorter = *difference < wal->tail.end &&
+			wal_files_differ(&copy, &bytes, *difference, wal->tail.end, true) == wal->tail.end;
+		wal_file_close(&bytes);
+	}
+	may = !is_shorter && !contradicts_replay(wal, &copy, name) && !(has_tail(wal) && would_lose_commit(wal, *difference, timeline, name));
+	wal_file_close(&copy);
+	return may;
 }
 
 bool
 install_restored(const char *path, const char *name)
 {
 	StandbyWal	wal = standby_wal();
-	XLogRecPtr	start = has_tail(&wal) ? wal.tail.start : wal.confirmed;
+	Tail		unconfirmed = has_tail(&wal) ? wal.tail : (Tail) {wal.confirmed, wal.put_back, wal.timeline};
 	XLogRecPtr	difference = wal.tail.start;
 	TimeLineID	timeline;
 	XLogSegNo	segment;
-	WalFile		bytes;
 
 	Assert(!wal.is_open);
 	XLogFromFileName(name, &timeline, &segment, wal_segment_size);
-	if (has_tail(&wal) ? timeline < wal.tail.timeline : wal.put_back == InvalidXLogRecPtr || timeline < wal.timeline)
-		start = PG_UINT64_MAX;
-	if (segment < start / wal_segment_size)
+	if (unconfirmed.end == InvalidXLogRecPtr || timeline < unconfirmed.timeline || segment != unconfirmed.start / wal_segment_size)
 	{
 		KeepFileRestoredFromArchive(path, name);
 		return true;
 	}
-
-	if (segment == start / wal_segment_size)
-	{
-		if (has_tail(&wal) && tail_open(&bytes))
-			difference = copy_differs(path, &bytes, wal.tail.start, wal.tail.end);
-		if (contradicts_replay(&wal, path, name) || (has_tail(&wal) && would_lose_commit(&wal, difference, timeline, name)))
-			return false;
-	}
+	if (!may_replace(&wal, path, name, timeline, &difference))
+		return false;
 
 	take_back_unreplayed();
 	KeepFileRestoredFromArchive(path, name);
 	tail_discard_from(difference);
-	note_installed(timeline, (segment + 1) * wal_segment_size);
 	tail_set_end(InvalidXLogRecPtr, ERROR);
+
+	/*
+	 * All that the copy has is confirmed, and followers may fetch it however
+	 * far replay lags.
+	 */
+	wal = standby_wal();
+	wal.put_back = InvalidXLogRecPtr;
+	standby_wal_share(&wal);
+	survey_wal();
+	wal = standby_wal();
+	if (GetXLogReplayRecPtr(NULL) != InvalidXLogRecPtr)
+		XLogWalRcvPublish(wal.confirmed, wal.timeline);
 	return true;
 }

@@ -20,12 +20,16 @@ backup_limit(void)
 {
 	XLogRecPtr	replaying;
 	XLogRecPtr	flushed;
+	XLogRecPtr	cap;
 
 	if (!RecoveryInProgress())
 		return PG_UINT64_MAX;
 	replaying = GetCurrentReplayRecPtr(NULL);
 	flushed = GetWalRcvFlushRecPtr(NULL, NULL);
-	return Max(replaying, flushed);
+
+	/* The walreceiver also publishes what it has put back for a target. */
+	cap = limit_of_cascades();
+	return Max(replaying, Min(flushed, cap));
 }
 
 /* Zeroes the unconfirmed part of what SQL has read from a segment, which is how pg_rewind copies it. */

@@ -21,20 +21,6 @@
 /* Where replay stood when it was last given the tail. */
 static XLogRecPtr replayed_before = InvalidXLogRecPtr;
 
-/*
- * Another server's history may have reached the archive, and become the target.
- * If it forks just where this WAL ends, as that of an interrupted promotion
- * does, it stays the target as on stock: followers may have chosen it too.
- */
-static void
-stay_on_timeline_of_tail(TimeLineID timeline, XLogRecPtr end)
-{
-	if (recoveryTargetTLI == timeline || tliSwitchPoint(timeline, readTimeLineHistory(recoveryTargetTLI), NULL) == end)
-		return;
-	ereport(LOG, errmsg("staying on timeline %u, which has WAL that timeline %u lacks", timeline, recoveryTargetTLI));
-	RecoveryStayOnTimeline(timeline);
-}
-
 /* Recovery has read all that is in pg_wal, and ends next or waits.  Returns whether it should read again. */
 bool
 promotion_at_end_of_wal(bool ends)
@@ -44,7 +30,11 @@ promotion_at_end_of_wal(bool ends)
 	XLogRecPtr	end;
 	StandbyWal	wal;
 
-	if (replayed == InvalidXLogRecPtr || (!ends && (!has_target || WalRcvStreaming())))
+	if (replayed == InvalidXLogRecPtr || (!ends && WalRcvStreaming()))
+		return false;
+	if (!ends)
+		stay_on_timeline_of_tail();
+	if (!ends && !has_target)
 		return false;
 
 	/* The walreceiver sets its WAL aside as it exits. */
@@ -71,7 +61,7 @@ promotion_at_end_of_wal(bool ends)
 				errmsg("could not replay the unconfirmed WAL after %X/%X, which may hold acknowledged commits", LSN_FORMAT_ARGS(replayed)),
 				errhint("The messages before this one say why. Promote another standby, or let this one follow a server that has this WAL."));
 	replayed_before = replayed;
-	stay_on_timeline_of_tail(wal.timeline, end);
+	stay_on_timeline(wal.timeline, end);
 	put_back(end);
 
 	/* A stock standby would have replayed this WAL before such a query began. */
@@ -101,7 +91,7 @@ promotion_branching(char **reason)
 
 	if (wal.put_back == InvalidXLogRecPtr || replayed <= wal.confirmed)
 		return;
-	stay_on_timeline_of_tail(wal.timeline, replayed);
+	stay_on_timeline(wal.timeline, replayed);
 
 	/*
 	 * After a target or an interrupted promotion, replay had passed the limit

@@ -271,7 +271,7 @@ on_sigterm(SIGNAL_ARGS)
 }
 
 static void
-stream_started(XLogRecPtr start, TimeLineID timeline, TimeLineID upstream_timeline)
+stream_starting(XLogRecPtr start, TimeLineID timeline, TimeLineID upstream_timeline)
 {
 	if (connection.gathered.data == NULL)
 	{
@@ -290,6 +290,7 @@ stream_started(XLogRecPtr start, TimeLineID timeline, TimeLineID upstream_timeli
 		before_shmem_exit(exit_writing, 0);
 	}
 	connection.is_streaming = true;
+	connection.handle = NULL;
 	connection.timeline = timeline;
 	connection.stream.received = connection.stream.confirmed = connection.synced = connection.published = start;
 	connection.stream.segment_size = wal_segment_size;
@@ -400,7 +401,7 @@ shown_position(XLogRecPtr published)
 }
 
 const WalReceiveHooks receiver_hooks = {
-	.stream_started = stream_started,
+	.stream_starting = stream_starting,
 	.message = take_message,
 	.batch_ended = batch_ended,
 	.synced = note_synced,

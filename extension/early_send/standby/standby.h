@@ -47,6 +47,7 @@ extern StandbyWal standby_wal(void);
 extern void standby_wal_share(const StandbyWal *wal);
 extern XLogRecPtr limit_of_cascades(void);
 extern XLogRecPtr replay_position(void);
+extern TimeLineID replay_timeline(void);
 
 static inline bool
 has_tail(const StandbyWal *wal)
@@ -81,6 +82,7 @@ extern void wal_file_close(const WalFile *file);
 extern void wal_file_read(const WalFile *file, XLogRecPtr from, XLogRecPtr to, char *data);
 extern XLogRecPtr wal_file_differs_from_data(const WalFile *file, XLogRecPtr from, XLogRecPtr to, const char *data);
 extern XLogRecPtr wal_files_differ(const WalFile *file, const WalFile *other, XLogRecPtr from, XLogRecPtr to, bool except_zeros);
+extern pg_crc32c wal_file_crc(const WalFile *file, XLogRecPtr from, XLogRecPtr to);
 extern void wal_file_copy(const WalFile *source, const WalFile *target, XLogRecPtr from, XLogRecPtr to);
 extern bool segment_has_page(TimeLineID timeline, XLogRecPtr page);
 extern XLogRecPtr segment_end_of_pages(TimeLineID timeline, XLogRecPtr from);
@@ -106,6 +108,7 @@ extern bool tail_reserve(void);
 extern bool tail_open(WalFile *file);
 extern void tail_extend(XLogRecPtr to);
 extern void tail_set_end(XLogRecPtr end, int elevel);
+extern void tail_cut(XLogRecPtr end);
 extern void tail_discard_from(XLogRecPtr position);
 extern void tail_remove(void);
 extern XLogRecPtr tail_scan(const Tail *tail, WalVisitor visit, void *context);
@@ -152,6 +155,11 @@ extern void receiver_init(void);
 extern XLogRecPtr passing_plan(TimeLineID timeline, XLogRecPtr sent, XLogRecPtr follower_end, XLogRecPtr *confirmed);
 extern Size passing_read(char *buffer, XLogRecPtr start, Size length);
 extern void passing_check(void);
+
+/* timelines.c: later timelines that lack some of the tail */
+extern bool operator_gives_up_tail(const StandbyWal *wal);
+extern void stay_on_timeline(TimeLineID timeline, XLogRecPtr end);
+extern void stay_on_timeline_of_tail(void);
 
 /* archive.c: segments from restore_command */
 extern bool install_restored(const char *path, const char *name);

@@ -20,6 +20,7 @@ typedef struct SharedWal
 	slock_t		mutex;
 	StandbyWal	wal;
 	XLogRecPtr	replayed_at_start;	/* by pg_control */
+	TimeLineID	timeline_at_start;
 } SharedWal;
 
 Counter    *receiver_counters;
@@ -72,13 +73,26 @@ replay_position(void)
 	return Max(replayed, shared->replayed_at_start);
 }
 
+/* The timeline of that record.  Recovery's target may have left it earlier. */
+TimeLineID
+replay_timeline(void)
+{
+	TimeLineID	timeline;
+
+	GetXLogReplayRecPtr(&timeline);
+	return Max(timeline, shared->timeline_at_start);
+}
+
 static void
 at_stage(ServerStage stage, const ControlFileData *control)
 {
 	/* A backup has yet to reach its minRecoveryPoint. */
-	if (stage == STAGE_BEFORE_INIT || stage == STAGE_BEFORE_REDO)
-		shared->replayed_at_start = control->backupStartPoint != InvalidXLogRecPtr ?
-			control->checkPoint : Max(control->checkPoint, control->minRecoveryPoint);
+	bool		from_checkpoint = control->backupStartPoint != InvalidXLogRecPtr || control->checkPoint > control->minRecoveryPoint;
+
+	if (stage != STAGE_BEFORE_INIT && stage != STAGE_BEFORE_REDO)
+		return;
+	shared->replayed_at_start = from_checkpoint ? control->checkPoint : control->minRecoveryPoint;
+	shared->timeline_at_start = Max(control->checkPointCopy.ThisTimeLineID, from_checkpoint ? 0 : control->minRecoveryPointTLI);
 }
 
 static void

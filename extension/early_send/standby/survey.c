@@ -20,17 +20,13 @@
 /* The tail's range could not be read, and survey_wal() has yet to work it out. */
 static bool range_is_unknown = false;
 
-/* Could this data directory have received WAL since pg_control was written? */
+/* Was this pg_wal last written by a walreceiver? */
 static bool
 ran_as_standby(const ControlFileData *control)
 {
-	/*
-	 * A start without standby.signal replays the tail in crash recovery.  The
-	 * first start from a backup streams before it updates pg_control.
-	 */
+	/* A backup may have been given a standby's pg_wal. */
 	return control->state == DB_IN_ARCHIVE_RECOVERY || control->state == DB_SHUTDOWNED_IN_RECOVERY ||
-		control->state == DB_IN_CRASH_RECOVERY ||
-		(access(BACKUP_LABEL_FILE, F_OK) == 0 && access(STANDBY_SIGNAL_FILE, F_OK) == 0);
+		access(BACKUP_LABEL_FILE, F_OK) == 0;
 }
 
 static bool
@@ -120,13 +116,17 @@ set_aside_at_start(const ControlFileData *control)
 	if (limit == LIMIT_UNKNOWN)
 		guess_limit(&wal, control);
 
-	/* Files from a copy, or from before a promotion. */
-	if (!ran_as_standby(control) || (!range_is_unknown && control->minRecoveryPointTLI > Max(wal.timeline, wal.tail.timeline)))
+	/*
+	 * The limit is from a copy, or from before a promotion.  A tail is safe
+	 * to keep, as it is used only if it counts.
+	 */
+	if (control->minRecoveryPointTLI > wal.timeline || (!ran_as_standby(control) && control->state != DB_IN_CRASH_RECOVERY))
 	{
-		range_is_unknown = false;
-		limit_remove();
-		tail_remove();
-		return false;
+		wal = (StandbyWal)
+		{
+			.tail = wal.tail
+		};
+		limit = LIMIT_ABSENT;
 	}
 
 	/*
@@ -216,10 +216,19 @@ survey_tail(List *history)
 		wal.tail_counts = true;
 		standby_wal_share(&wal);
 		if (end < tail.end || range_is_unknown)
-			tail_set_end(end > wal.confirmed ? Min(end, tail.end) : InvalidXLogRecPtr, ERROR);
+			tail_cut(end > wal.confirmed ? Min(end, tail.end) : InvalidXLogRecPtr);
 	}
 	else if (is_passed || completes_no_record || range_is_unknown)
-		tail_set_end(InvalidXLogRecPtr, ERROR);
+		tail_cut(InvalidXLogRecPtr);
+}
+
+/* Replay reads on beyond a fork while it has no file of the later timeline.  That timeline is then not its own. */
+static List *
+history_of_replay(List *target_history)
+{
+	if (tliOfPointInHistory(replay_position() - 1, target_history) <= replay_timeline())
+		return list_copy(target_history);
+	return readTimeLineHistory(replay_timeline());
 }
 
 /* In the startup process, with no stream running: learns what a promotion would find. */
@@ -227,8 +236,9 @@ void
 survey_wal(void)
 {
 	List	   *history = readTimeLineHistory(recoveryTargetTLI);
-	XLogRecPtr	end = wal_scan(replay_position(), history, NULL, NULL);
-	TimeLineID	timeline = tliOfPointInHistory(end - 1, history);
+	List	   *own_history = history_of_replay(history);
+	XLogRecPtr	end = wal_scan(replay_position(), own_history, NULL, NULL);
+	TimeLineID	timeline = tliOfPointInHistory(end - 1, own_history);
 	StandbyWal	wal = standby_wal();
 
 	Assert(!wal.is_open);
@@ -254,5 +264,6 @@ survey_wal(void)
 	else if (range_is_unknown)
 		tail_set_end(InvalidXLogRecPtr, ERROR);
 	range_is_unknown = false;
+	list_free(own_history);
 	list_free_deep(history);
 }

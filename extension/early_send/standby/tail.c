@@ -30,16 +30,64 @@ typedef struct TailScan
 	void	   *context;
 } TailScan;
 
-/* Its payload is a Tail without the padding at its end. */
-static const StateKind range_kind = {"tail" MODULE_REQUIRED_SUFFIX, 0x4857544C, 1, offsetof(Tail, timeline) + sizeof(TimeLineID)};
+typedef struct RangeFile
+{
+	XLogRecPtr	start;
+	XLogRecPtr	end;
+	TimeLineID	timeline;
+	pg_crc32c	crc;			/* of the bytes in the range */
+} RangeFile;
+
+static const StateKind range_kind = {"tail" MODULE_REQUIRED_SUFFIX, 0x4857544C, 1, sizeof(RangeFile)};
+
+/* Opens the file of bytes, and returns whether there is one. */
+bool
+tail_open(WalFile *file)
+{
+	return wal_file_open(file, BYTES_PATH, 0);
+}
+
+static RangeFile
+describe(const Tail *tail)
+{
+	RangeFile	range = {tail->start, tail->end, tail->timeline};
+	WalFile		bytes;
+
+	if (tail_open(&bytes))
+	{
+		range.crc = wal_file_crc(&bytes, tail->start, tail->end);
+		wal_file_close(&bytes);
+	}
+	return range;
+}
+
+static bool
+write_range(const Tail *tail, int elevel)
+{
+	RangeFile	range = describe(tail);
+
+	return state_file_write(&range_kind, &range, elevel);
+}
 
 /* Reads the range, which is empty if there is no tail.  Returns false if it is damaged or lost. */
 bool
 tail_read_range(Tail *tail)
 {
 	char		path[MAXPGPATH];
-	StateVerdict verdict = state_file_read(&range_kind, tail);
+	RangeFile	range = {0};
+	StateVerdict verdict = state_file_read(&range_kind, &range);
 
+	*tail = (Tail)
+	{
+		range.start, range.end, range.timeline
+	};
+	if (verdict == STATE_VALID && !EQ_CRC32C(describe(tail).crc, range.crc))
+		ereport(WARNING,
+				errcode(ERRCODE_DATA_CORRUPTED),
+				errmsg("file \"%s\" is damaged or missing", BYTES_PATH),
+				errdetail("It held the unconfirmed WAL from %X/%X to %X/%X, which may have acknowledged commits. Only its whole records are kept.",
+						  LSN_FORMAT_ARGS(range.start), LSN_FORMAT_ARGS(range.end)),
+				errhint("Let this standby reconnect to its primary. In a failover, prefer a standby that has that WAL."));
 	if (verdict == STATE_VALID || (verdict == STATE_MISSING && !state_file_is_guarded(&range_kind)))
 		return true;
 	ereport(WARNING,
@@ -64,13 +112,6 @@ tail_reserve(void)
 	return state_file_reserve(&range_kind, LOG);
 }
 
-/* Opens the file of bytes, and returns whether there is one. */
-bool
-tail_open(WalFile *file)
-{
-	return wal_file_open(file, BYTES_PATH, 0);
-}
-
 /* Stores the range with this end, and shares it.  An end before its start drops the tail. */
 void
 tail_set_end(XLogRecPtr end, int elevel)
@@ -79,7 +120,7 @@ tail_set_end(XLogRecPtr end, int elevel)
 
 	wal.tail.end = end > wal.tail.start ? end : InvalidXLogRecPtr;
 	wal.tail_counts &= has_tail(&wal);
-	if (has_tail(&wal) ? state_file_write(&range_kind, &wal.tail, elevel) : state_file_retire(&range_kind, elevel))
+	if (has_tail(&wal) ? write_range(&wal.tail, elevel) : state_file_retire(&range_kind, elevel))
 		standby_wal_share(&wal);
 }
 
@@ -113,8 +154,19 @@ tail_extend(XLogRecPtr to)
 		continues ? wal.tail.start : from, to, wal.timeline
 	};
 	wal.tail_counts = true;
-	state_file_write(&range_kind, &wal.tail, ERROR);
+	write_range(&wal.tail, ERROR);
 	standby_wal_share(&wal);
+}
+
+/* Ends the tail earlier.  Other bytes may follow there, so a follower that was passed these must start again. */
+void
+tail_cut(XLogRecPtr end)
+{
+	StandbyWal	wal = standby_wal();
+
+	wal.generation++;
+	standby_wal_share(&wal);
+	tail_set_end(end, ERROR);
 }
 
 /* The WAL that this standby goes on with has other bytes from the position on. */
@@ -130,9 +182,7 @@ tail_discard_from(XLogRecPtr position)
 			errmsg("discarding unconfirmed WAL from %X/%X to %X/%X on timeline %u",
 				   LSN_FORMAT_ARGS(position), LSN_FORMAT_ARGS(wal.tail.end), wal.tail.timeline));
 	counter_add(&receiver_counters[DISCARDED_BYTES], wal.tail.end - position);
-	wal.generation++;
-	standby_wal_share(&wal);
-	tail_set_end(position, ERROR);
+	tail_cut(position);
 }
 
 /* Removes any tail, and frees its space. */
@@ -141,6 +191,10 @@ tail_remove(void)
 {
 	StandbyWal	wal = standby_wal();
 
+	if (wal.tail.end > Max(wal.confirmed, wal.put_back))
+		ereport(LOG,
+				errmsg("removing unconfirmed WAL from %X/%X to %X/%X on timeline %u, which this server's history does not include",
+					   LSN_FORMAT_ARGS(wal.tail.start), LSN_FORMAT_ARGS(wal.tail.end), wal.tail.timeline));
 	wal.tail.end = InvalidXLogRecPtr;
 	wal.tail_counts = false;
 	standby_wal_share(&wal);

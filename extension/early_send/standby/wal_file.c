@@ -129,6 +129,23 @@ wal_files_differ(const WalFile *file, const WalFile *other, XLogRecPtr from, XLo
 	return to;
 }
 
+pg_crc32c
+wal_file_crc(const WalFile *file, XLogRecPtr from, XLogRecPtr to)
+{
+	pg_crc32c	crc;
+
+	INIT_CRC32C(crc);
+	for (XLogRecPtr at = from; at < to; at = piece_end(at, to))
+	{
+		PGAlignedXLogBlock piece;
+
+		wal_file_read(file, at, piece_end(at, to), piece.data);
+		COMP_CRC32C(crc, piece.data, piece_end(at, to) - at);
+	}
+	FIN_CRC32C(crc);
+	return crc;
+}
+
 /* Copies the range durably. */
 void
 wal_file_copy(const WalFile *source, const WalFile *target, XLogRecPtr from, XLogRecPtr to)
