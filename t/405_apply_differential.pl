@@ -274,7 +274,7 @@ $ledger->create_tables($pooled);
 $pooled->query('ALTER SUBSCRIPTION pooled REFRESH PUBLICATION');
 $pooled->wait_for_subscription_sync($publisher, 'pooled');
 $publisher->set(synchronous_standby_names => 'pooled');
-for my $seed (seeds(4, 50))
+for my $seed (grep { $_ <= 50 } seeds(4, 50))
 {
 	srand $seed;
 	$pooled->set('pg_headway.debug_force_apply_pool' => $seed % 4 < 2 ? 'on' : 'off');

@@ -104,9 +104,13 @@ sub hold_key_again
 
 {
 	$subscriber->query("CREATE TABLE held $columns; CREATE UNIQUE INDEX held_key ON held (id) WHERE id > 0; CREATE UNIQUE INDEX ON held (serial)");
-	my $user = hold_key(sub { start_copy('held', 'SELECT') });
+	my $user = hold_key(sub { $publisher->set(idle_in_transaction_session_timeout => '2s'); start_copy('held', 'SELECT') });
 	pass('an operator sees the phase and its progress');
 	is($subscriber->query("SET lock_timeout = '1s'; SELECT count(*) FROM held WHERE id = $key; VACUUM held"), 0, 'readers and VACUUM do not wait');
+
+	$publisher->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE state = 'idle in transaction' AND state_change < now() - interval '2.5s'");
+	pass("the publisher's idle_in_transaction_session_timeout does not end the copy");
+	$publisher->set(idle_in_transaction_session_timeout => 0);
 
 	my $offset = -s $subscriber->logfile;
 	$user->query_safe('COMMIT');
@@ -184,8 +188,9 @@ $publisher->set(logical_decoding_work_mem => '64kB');
 	my $log = $subscriber->log_of(
 		sub {
 			$publisher->query(
-				q{DO $$ BEGIN FOR i IN 1..5000 LOOP BEGIN
-					INSERT INTO tree VALUES (-i); IF i % 100 = 0 THEN RAISE 'undone'; END IF;
+				q{DO $$ BEGIN FOR i IN 1..2500 LOOP BEGIN
+					BEGIN INSERT INTO tree VALUES (-2 * i); EXCEPTION WHEN unique_violation THEN END;
+					INSERT INTO tree VALUES (-2 * i - 1); IF i % 100 = 0 THEN RAISE 'undone'; END IF;
 				EXCEPTION WHEN raise_exception THEN END; END LOOP; END $$});
 			ends_whole('tree', 'a streamed transaction with more savepoints than there are locks');
 		});

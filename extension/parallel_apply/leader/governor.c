@@ -26,8 +26,9 @@
 /* After a pause of this long, the backlog is another one. */
 #define PAUSE				(100 * MS)
 
-/* Well above the cost of handing a transaction to a worker. */
+/* Well above the cost of handing a transaction to a worker, and one of its changes. */
 #define SLOW_TRANSACTION	100
+#define SLOW_CHANGE			25
 
 /*
  * Quicker ones can gain too if they are handed over many at once.  They gain
@@ -176,7 +177,7 @@ static bool
 pool_might_win(const Effort *effort, bool has_lasted, int64 largest_for_pool)
 {
 	/* The first use of a table is slow, and every worker would repeat it. */
-	bool		warming_up = 4 * effort->new_tables > effort->transactions && !slept_much(effort);
+	bool		warming_up = 32 * effort->new_tables > effort->transactions && !slept_much(effort);
 
 	/*
 	 * Time that went by for lack of a CPU does not count: workers would lack
@@ -184,6 +185,7 @@ pool_might_win(const Effort *effort, bool has_lasted, int64 largest_for_pool)
 	 */
 	int64		time = effort->sleeps >= MIN_TRANSACTIONS ? effort->elapsed : effort->cpu;
 	bool		is_slow = time >= SLOW_TRANSACTION * effort->transactions ||
+		(time >= SLOW_CHANGE * effort->changes && time >= SLOW_MERGE * effort->commits) ||
 		(has_lasted && time >= QUICK_TRANSACTION * effort->transactions && time >= SLOW_MERGE * effort->commits);
 
 	return effort->transactions >= MIN_TRANSACTIONS && !warming_up && is_slow && !loses_hot_updates(effort) &&

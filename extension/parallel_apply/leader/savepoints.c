@@ -27,7 +27,7 @@ typedef struct Stream
 {
 	TransactionId xid;
 	TransactionId last_subxid;
-	int64		savepoints;		/* a rollback to one leaves it open */
+	HTAB	   *subxids;		/* also those rolled back, which stay open */
 } Stream;
 
 static List *streams = NIL;
@@ -52,6 +52,7 @@ forget_stream(TransactionId xid)
 	if (stream == NULL)
 		return;
 	streams = list_delete_ptr(streams, stream);
+	hash_destroy(stream->subxids);
 	pfree(stream);
 }
 
@@ -62,7 +63,7 @@ crowd_lock_table(void)
 	int64		savepoints = 0;
 
 	foreach_ptr(Stream, stream, streams)
-		savepoints += stream->savepoints;
+		savepoints += hash_get_num_entries(stream->subxids);
 	return savepoints > (int64) max_locks_per_xact * (MaxBackends + max_prepared_xacts) * 3 / 4;
 }
 
@@ -88,19 +89,19 @@ count_change(TransactionId subxid)
 	stream = find_stream(block_xid);
 	if (stream == NULL)
 	{
+		HASHCTL		control = {.keysize = sizeof(TransactionId),.entrysize = sizeof(TransactionId)};
 		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
 		stream = palloc0_object(Stream);
 		stream->xid = stream->last_subxid = block_xid;
+		stream->subxids = hash_create("pg_headway savepoints", 64, &control, HASH_ELEM | HASH_BLOBS);
 		streams = lappend(streams, stream);
 		MemoryContextSwitchTo(caller);
 	}
-
-	/* An older one is a parent that goes on after its child. */
-	if (!TransactionIdFollows(subxid, stream->last_subxid))
+	if (subxid == stream->last_subxid)
 		return;
 	stream->last_subxid = subxid;
-	stream->savepoints++;
+	hash_search(stream->subxids, &subxid, HASH_ENTER, NULL);
 	if (crowd_lock_table())
 		restart_for(stream);
 }
@@ -123,7 +124,7 @@ savepoints_take_message(StringInfoData message, bool in_stream_block)
 	StringInfoData body = message;
 	LogicalRepMsgType type = pq_getmsgbyte(&body);
 
-	if (in_stream_block && is_row_change(type))
+	if (in_stream_block && (is_row_change(type) || type == LOGICAL_REP_MSG_TRUNCATE))
 		count_change(pq_getmsgint(&body, sizeof(TransactionId)));
 	else if (type == LOGICAL_REP_MSG_STREAM_START)
 	{

@@ -11,6 +11,7 @@
 #include "access/xact.h"
 #include "access/xlog.h"
 #include "miscadmin.h"
+#include "pending_lists.h"
 #include "pgstat.h"
 #include "pool.h"
 #include "postmaster/bgworker.h"
@@ -246,7 +247,7 @@ is_early(void)
 	return worker.batch->number != ((volatile Schedule *) &pool->schedule)->oldest;
 }
 
-static const MergeCallbacks merge_callbacks = {is_early, await_oldest, await_commit};
+static const MergeCallbacks merge_callbacks = {is_early, await_oldest, pending_lists_note_table, await_commit};
 
 /* Commits a merge.  An error in here ends the worker, since the commit may have happened. */
 static void
@@ -298,6 +299,7 @@ apply_batch(Batch *batch)
 			AbortOutOfAnyTransaction();
 			return BATCH_FAILED;
 		}
+		pending_lists_defer();
 		if (!merge_apply(&merge))
 		{
 			apply_count(RETRIES, 1);
@@ -359,7 +361,7 @@ run_batch(Batch *batch)
 	if (!batch->read_only && outcome == BATCH_COMMITTED)
 	{
 		batch->worker_time = Max(time_at_work, 1);
-		batch->worker_cpu = Min(cpu, time_at_work);
+		batch->worker_cpu = cpu;
 	}
 	apply_count(WORKER_MICROSECONDS, time_at_work);
 	pgstat_report_stat(false);
@@ -388,6 +390,7 @@ work(void)
 {
 	Batch	   *batch;
 
+	take_cpu_time();
 	apply_report_worker(WORKER_IDLE, 0, InvalidXLogRecPtr, 0);
 	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
 	worker.self->process = MyProcNumber;
@@ -402,6 +405,14 @@ work(void)
 		outcome = run_batch(batch);
 		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
 		announce_outcome(batch, outcome);
+		if (!pending_lists_have_grown())
+			continue;
+
+		/* Another worker must take what the batch has made ready. */
+		pool_wake_for_work();
+		LWLockRelease(&pool->lock);
+		pending_lists_clean();
+		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
 	}
 }
 

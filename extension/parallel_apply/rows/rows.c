@@ -22,6 +22,14 @@
 #include "rows.h"
 #include "utils/inval.h"
 
+/*
+ * A change that is left to core halfway costs more than on stock.  After this
+ * many in a row, of a source's inserts or of its other changes, only one in a
+ * few is tried.
+ */
+#define DECLINES_TO_PASS	20
+#define CHANGES_PER_TRY		16
+
 /* A change on its way. */
 typedef struct Change
 {
@@ -271,15 +279,28 @@ open_and_apply(Source *source, Change *change)
 	return ROW_FOR_CORE;
 }
 
+/* A merge relies on the inspection before each insert, since no hook tells it of a default. */
+static bool
+is_worth_trying(Source *source, LogicalRepMsgType type, bool in_merge)
+{
+	uint64		declines = source->declines[type == LOGICAL_REP_MSG_INSERT];
+
+	if (SessionReplicationRole != SESSION_REPLICATION_ROLE_REPLICA)
+		return false;
+	if ((in_merge && type == LOGICAL_REP_MSG_INSERT) || !watch_is_current(&source->traits_watch))
+		return true;
+	return source_is_plain(source, type) && (declines < DECLINES_TO_PASS || declines % CHANGES_PER_TRY == 0);
+}
+
 /*
  * Applies an INSERT, UPDATE or DELETE, whose cursor is at the relation's id.
- * In a merge, the source's traits are up to date afterwards.
  */
 RowOutcome
 rows_apply(Source *source, LogicalRepMsgType type, StringInfoData message, bool in_merge)
 {
 	Change		change = {.in_merge = in_merge};
 	RowOutcome	outcome = ROW_FOR_CORE;
+	uint64	   *declines = &source->declines[type == LOGICAL_REP_MSG_INSERT];
 
 	/* Core hears of a REVOKE when it locks the next row's indexes. */
 	if (IsTransactionState())
@@ -287,8 +308,7 @@ rows_apply(Source *source, LogicalRepMsgType type, StringInfoData message, bool 
 	if (targets_must_close(source))
 		rows_close_tables();
 
-	if (SessionReplicationRole == SESSION_REPLICATION_ROLE_REPLICA &&
-		(in_merge || source_is_plain(source, type) || !watch_is_current(&source->traits_watch)))
+	if (is_worth_trying(source, type, in_merge))
 	{
 		inserts_before_change(source, type, in_merge);
 		begin_replication_step();
@@ -296,6 +316,7 @@ rows_apply(Source *source, LogicalRepMsgType type, StringInfoData message, bool 
 		outcome = open_and_apply(source, &change);
 		end_replication_step();
 	}
+	*declines = outcome == ROW_APPLIED ? 0 : *declines + 1;
 
 	/* What core runs may read any table, or alter it. */
 	if (outcome != ROW_APPLIED)

@@ -36,6 +36,9 @@
 #define MIN_SORT_KB			256
 #define PROGRESS_ENTRIES	1024
 
+/* Apply answers nobody while it fills indexes, so all of them together should take no longer than this. */
+#define LONGEST_FILL_US		USECS_PER_SEC
+
 typedef enum FillState
 {
 	FILL_NEVER,					/* no B-tree that can wait, or no memory */
@@ -56,6 +59,7 @@ typedef struct FilledIndex
 	Tuplesortstate *sort;		/* NULL if no entry waits */
 	int64		waiting;
 	int64		waiting_bytes;
+	int64		most_waiting;	/* that can be added in time; 0 if not known */
 	int64		entries;		/* of this load, waiting or not */
 
 	IndexTuple	first_of_pair;
@@ -71,6 +75,7 @@ static struct
 	MemoryContext entry_memory;
 	FillOptions options;
 	int			memory_left;	/* kB */
+	int			sorting_indexes;
 	HTAB	   *by_oid;
 	List	   *indexes;		/* in the order of their first entries */
 	List	   *suspects;
@@ -94,6 +99,17 @@ bool
 sorted_fill_has_begun(void)
 {
 	return fill.memory != NULL;
+}
+
+/* Returns whether so many entries wait that the end of the load may take long. */
+bool
+sorted_fill_is_long(void)
+{
+	int64		waiting = 0;
+
+	foreach_ptr(FilledIndex, filled, fill.indexes)
+		waiting += filled->waiting;
+	return waiting >= WINDOW_ENTRIES;
 }
 
 bool
@@ -129,6 +145,7 @@ start_sorting(FilledIndex *filled, FillState state)
 			return;
 		}
 		fill.memory_left -= filled->memory;
+		fill.sorting_indexes++;
 	}
 	filled->state = state;
 }
@@ -150,7 +167,7 @@ meet_index(FilledIndex *filled, Relation table, Relation index)
 	 * full.
 	 */
 	filled->is_empty = RelationGetNumberOfBlocks(index) <= BTREE_METAPAGE + 1;
-	if (filled->is_empty)
+	if (filled->is_empty && fill.options.is_copy)
 		start_sorting(filled, FILL_TRYING);
 }
 
@@ -194,6 +211,7 @@ show_progress(const FilledIndex *filled)
 static void
 add_waiting(FilledIndex *filled, bool shows_progress)
 {
+	int64		start = apply_clock();
 	IndexInfo  *info;
 	IndexTuple	entry;
 
@@ -219,6 +237,8 @@ add_waiting(FilledIndex *filled, bool shows_progress)
 	tuplesort_end(filled->sort);
 	pfree(info);
 	apply_count(SORTED_INDEX_ENTRIES, filled->waiting);
+	if (!fill.options.is_copy)
+		filled->most_waiting = filled->waiting * LONGEST_FILL_US / fill.sorting_indexes / Max(apply_clock() - start, 1) + 1;
 	filled->sort = NULL;
 	filled->waiting = filled->waiting_bytes = 0;
 	filled->is_empty = false;
@@ -288,6 +308,7 @@ static bool
 is_full(const FilledIndex *filled)
 {
 	return (!filled->is_empty && 2 * filled->waiting >= filled->entries) ||
+		(!fill.options.is_copy && filled->waiting >= (filled->most_waiting > 0 ? filled->most_waiting : WINDOW_ENTRIES)) ||
 		(!fill.options.may_spill && filled->waiting_bytes >= filled->memory * INT64CONST(1024));
 }
 

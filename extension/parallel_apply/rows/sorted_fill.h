@@ -29,6 +29,7 @@ extern bool sorted_fill_is_open;
 extern void sorted_fill_begin(const FillOptions *options);
 extern bool sorted_fill_has_begun(void);
 extern bool sorted_fill_take(Relation table, Relation index, Datum *values, bool *nulls, ItemPointer row);
+extern bool sorted_fill_is_long(void);
 extern bool sorted_fill_has_suspects(void);
 extern List *sorted_fill_end(void);
 

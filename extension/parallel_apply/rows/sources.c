@@ -178,6 +178,7 @@ source_inspect(Source *source, Relation table)
 	 */
 	source->fires_triggers = table->rd_rel->relkind == RELKIND_RELATION && table_fires_triggers(table);
 	source->has_irregular_partition = false;
+	memset(source->declines, 0, sizeof(source->declines));
 	inspect_defaults(source, table);
 	source->inspected_table = RelationGetRelid(table);
 }

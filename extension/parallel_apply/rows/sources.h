@@ -32,6 +32,8 @@ typedef struct Source
 	bool		has_irregular_partition;	/* as far as changes have shown */
 
 	struct Target *target;		/* for targets.c */
+	uint64		declines[2];	/* for rows.c: of other changes, and of
+								 * inserts */
 
 	/* In a leader with a pool, for survey.c and batcher.c. */
 	Watch		survey_watch;

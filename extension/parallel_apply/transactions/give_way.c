@@ -12,6 +12,7 @@
 
 #include "give_way.h"
 #include "miscadmin.h"
+#include "storage/ipc.h"
 #include "storage/proc.h"
 #include "utils/timeout.h"
 #include "utils/timestamp.h"
@@ -90,7 +91,11 @@ on_tick(void)
 {
 	bool		is_early;
 
-	if (!way.is_running)
+	/*
+	 * A process that is ended within a merge gives up the memory that this
+	 * reads.
+	 */
+	if (!way.is_running || proc_exit_inprogress)
 		return;
 	is_early = way.is_early != NULL && way.is_early();
 	way.ticks_held += way.holds_finished && !is_early;

@@ -172,8 +172,9 @@ apply_transactions(void *argument)
 		if (is_full())
 			break;
 	}
-	give_way_hold_finished(false);
+	give_way_hold_finished(merge->transactions > 1);
 	rows_close_tables();
+	give_way_hold_finished(false);
 	if (merge->transactions > 1 && possible_decoder(MyDatabaseId) != DECODER_NONE)
 		give_up("a slot has been made that may decode the merge");
 	if (merge->worker != NULL)
@@ -318,6 +319,8 @@ note_table(Merge *merge, Relation table)
 		return leaf;
 	leaf->last_merge = running.number;
 	running.locks += 1 + list_length(table->rd_indexlist);
+	if (merge->worker != NULL && leaf->is_plain)
+		merge->worker->table_used(table);
 	give_way_note_table(leaf->oid);
 	if (merge->source->entry->localreloid != leaf->oid)
 		give_way_note_table(merge->source->entry->localreloid);

@@ -20,6 +20,8 @@ typedef struct MergeCallbacks
 	bool		(*is_early) (void);
 	/* Returns once all older batches have committed, or raises an error. */
 	void		(*await_oldest) (void);
+	/* Runs before the first write to each plain table or partition. */
+	void		(*table_used) (Relation table);
 	/* Runs after the last change, while an error still means a retry. */
 	void		(*before_commit) (const Merge *merge);
 } MergeCallbacks;

@@ -58,11 +58,11 @@ count_plain_leaves(Relation table)
 	return leaves;
 }
 
-/* The copy may have failed for lack of temporary space, which stock does not need. */
+/* The copy may have failed for lack of temporary space, or for its long silence at the end.  Stock has neither. */
 static void
 note_failure_at_exit(int code, Datum argument)
 {
-	if (sync_state.source != NULL)
+	if (MyLogicalRepWorker->relstate == SUBREL_STATE_DATASYNC)
 		setback_note(SETBACK_COPY_FAILED, MyLogicalRepWorker->relid);
 }
 
@@ -130,6 +130,10 @@ table_sync_end_copy(void)
 
 	if (sync_state.source == NULL)
 		return;
+
+	/* The publisher's transaction stays open until the indexes are filled. */
+	if (sorted_fill_is_long())
+		walrcv_clear_result(walrcv_exec(LogRepWorkerWalRcvConn, "SET LOCAL idle_in_transaction_session_timeout = 0", 0, NULL));
 	context.arg = sync_state.source->entry->remoterel.relname;
 	error_context_stack = &context;
 	sorted_fill_is_open = false;

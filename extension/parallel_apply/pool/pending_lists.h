@@ -1,0 +1,15 @@
+/*
+ * pending_lists.h
+ *		In a worker: empties the pending lists of GIN indexes between batches.
+ */
+#ifndef PARALLEL_APPLY_PENDING_LISTS_H
+#define PARALLEL_APPLY_PENDING_LISTS_H
+
+#include "utils/relcache.h"
+
+extern void pending_lists_note_table(Relation table);
+extern void pending_lists_defer(void);
+extern bool pending_lists_have_grown(void);
+extern void pending_lists_clean(void);
+
+#endif							/* PARALLEL_APPLY_PENDING_LISTS_H */
