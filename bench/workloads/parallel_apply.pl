@@ -36,13 +36,25 @@ my %schemas = (
 		'CREATE TABLE loaded (id int PRIMARY KEY, number int, filler text)',
 		q{a = (SELECT coalesce(max(id), 0) FROM loaded);
 		INSERT INTO loaded SELECT a + g, g, md5(g::text) FROM generate_series(1, 100000) g} ],
+	documents => [
+		['document'],
+		'CREATE TABLE document (id int PRIMARY KEY, body text)',
+		q{IF i = 1 THEN TRUNCATE document; END IF;
+		INSERT INTO document SELECT i, string_agg('word' || abs(hashint4(i * 64 + g)) % 5000, ' ') FROM generate_series(1, 60) g} ],
+
+	# Each round fills the table anew, and then updates its rows in order.
+	backfill => [
+		['account'],
+		'CREATE TABLE account (id int PRIMARY KEY, email text UNIQUE, state int)',
+		q{IF i = 1 THEN TRUNCATE account; INSERT INTO account SELECT g, md5(g::text), 0 FROM generate_series(1, n) g; END IF;
+		UPDATE account SET state = 1 WHERE id = i} ],
 	counters => [
 		['counter'],
 		'CREATE TABLE counter AS SELECT id, 0 AS hits FROM generate_series(1, 4) id; ALTER TABLE counter ADD PRIMARY KEY (id)',
 		'UPDATE counter SET hits = hits + 1' ]);
 
-# "off" is stock apply.  "on" is 4 workers in commit order, behind a publisher
-# that batches its output; the other names say what differs from that.
+# "off" is stock apply, and "on" is 4 workers in commit order.  Both are behind a
+# publisher that batches its output.  The other names say what differs from that.
 sub choose ($run, $variant, $commits)
 {
 	my ($publisher, $subscriber) = $run->@{qw(publisher subscriber)};
@@ -50,8 +62,15 @@ sub choose ($run, $variant, $commits)
 	$publisher->wait_for_catchup('subscriber');
 	$subscriber->query("ALTER SUBSCRIPTION subscriber DISABLE; ALTER SUBSCRIPTION subscriber SET (synchronous_commit = $commits)");
 	$publisher->wait_until('SELECT NOT active FROM pg_replication_slots');
-	$publisher->set('pg_headway.batch_decoded_output' => $on && $variant !~ /stock publisher/ ? 'on' : 'off');
-	$subscriber->set('pg_headway.apply_workers' => $on ? 4 : 0, 'pg_headway.debug_force_apply_pool' => $variant =~ /forced/ ? 'on' : 'off');
+	$publisher->set('pg_headway.batch_decoded_output' => $variant =~ /stock publisher/ ? 'off' : 'on');
+	$subscriber->set(
+		'pg_headway.apply_workers' => $on ? 4 : 0,
+		'pg_headway.apply_batch_size' => $variant =~ /unmerged/ ? 1 : 64,
+		'pg_headway.preserve_commit_order' => $variant =~ /out of order/ ? 'off' : 'on',
+		'pg_headway.debug_force_apply_pool' => $variant =~ /forced/ ? 'on' : 'off',
+
+		# A pool leaves a parallel query its slots.
+		map { $_ => $variant =~ /inline alone/ ? 16 : 2 } qw(max_parallel_workers max_parallel_workers_per_gather));
 	$subscriber->query('SELECT headway.reset_stats(); SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots');
 	$subscriber->query("SELECT pg_create_logical_replication_slot('downstream', 'pgoutput')") if $variant =~ /logical slot/;
 	return;
@@ -131,28 +150,60 @@ sub over_stock ($variant, $ratio)
 
 sub backlog_workload ($name, $title, $target, %options)
 {
+	my %more = ($options{more} // {})->%*;
 	return workload(
 		name => $name,
 		title => "draining a backlog: $title",
 		disk => $options{disk} // { sync_ms => 1 },
 		demo => $options{demo},
-		metrics => [ 'TPS', '% pooled', 'changes read ahead' ],
-		variants => [ 'off', 'on', 'on, stock publisher', ($options{more} // [])->@* ],
-		targets => [ over_stock('on', $target), over_stock('on, stock publisher', 0.95) ],
+		metrics => [ 'TPS', 'WAL bytes each', $options{refills} ? 'table MB' : (), '% pooled', 'changes read ahead' ],
+		variants => [ 'off', 'on', 'off, stock publisher', 'on, stock publisher', sort keys %more ],
+		targets => [
+			over_stock('on', $target),
+			{ variant => 'on, stock publisher', over => 'off, stock publisher', at_least => $options{stock_publisher} // 0.97 },
+			map({ over_stock($_, $more{$_}) } sort keys %more),
+			map { +{ variant => 'on', over => 'off', metric => $_, at_most => 1.1 } } 'WAL bytes each', $options{refills} ? 'table MB' : ()
+		],
 		setup => sub ($run) {
 			new_pair($run, $options{schema}, ($options{settings} // {})->%*);
 			$run->{subscriber}->query($options{local}) if $options{local};
 		},
 		measure => sub ($run, $variant) {
-			my $transactions = $variant eq 'off' && $options{few} || $options{transactions};
+			my $subscriber = $run->{subscriber};
+			my $transactions = $variant =~ /^off/ && $options{few} || $options{transactions};
+			my $start = $subscriber->lsn('insert');
 			my ($seconds, $cpu) = drain($run, $variant, $options{commits} // 'off', "CALL load($transactions)");
-			return { TPS => $transactions / $seconds, transactions => $transactions, cpu_seconds => $cpu, how_applied($run, $variant) };
+			return {
+				TPS => $transactions / $seconds,
+				transactions => $transactions,
+				cpu_seconds => $cpu,
+				'WAL bytes each' => $subscriber->query("SELECT pg_current_wal_insert_lsn() - '$start'") / $transactions,
+				$options{refills} ? ('table MB' => $subscriber->query("SELECT pg_total_relation_size('$run->{tables}[0]')") / 2**20) : (),
+				how_applied($run, $variant)
+			};
 		},
 		check => \&tables_agree);
 }
 
-backlog_workload('small', 'small transactions, default commits', 2, schema => 'small', transactions => 30_000, more => ['on, logical slot']);
-backlog_workload('orders', 'order entry, cached', 1.5, schema => 'orders', transactions => 5000);
+backlog_workload(
+	'small', 'small transactions, default commits', 2,
+	schema => 'small',
+	transactions => 30_000,
+	more => { 'on, inline alone' => 2, 'on, unmerged' => 1.25, 'on, logical slot' => 1.25 });
+backlog_workload(
+	'orders', 'order entry, cached', 1.5,
+	schema => 'orders',
+	transactions => 5000,
+	more => { 'on, inline alone' => 1.5, 'on, unmerged' => 0.97 });
+backlog_workload(
+	'costly_rows', 'documents with a GIN index', 1.4,
+	schema => 'documents',
+	transactions => 30_000,
+	refills => 1,
+	stock_publisher => 1.4,
+	more => { 'on, inline alone' => 0.97 },
+	local => "CREATE INDEX ON document USING gin (to_tsvector('english', body))");
+backlog_workload('backfill', 'updates of one row each, in key order', 0.97, schema => 'backfill', transactions => 30_000, refills => 1);
 backlog_workload(
 	'orders_uncached', 'order entry, 0.5 ms a read', 3,
 	schema => 'orders',
@@ -161,9 +212,9 @@ backlog_workload(
 	settings => { shared_buffers => '16MB' },
 	disk => { sync_ms => 1, read_ms => 0.5 });
 backlog_workload('bulk', 'inserts of 100,000 rows', 2, schema => 'bulk', transactions => 2);
-backlog_workload('hot_rows', 'four counters that every transaction updates', 0.95, schema => 'counters', transactions => 15_000);
+backlog_workload('hot_rows', 'four counters that every transaction updates', 0.97, schema => 'counters', transactions => 15_000);
 backlog_workload(
-	'commit_timestamps', 'small transactions, with track_commit_timestamp', 0.95,
+	'commit_timestamps', 'small transactions, with track_commit_timestamp', 0.97,
 	schema => 'small',
 	transactions => 30_000,
 	settings => { track_commit_timestamp => 'on' });
@@ -173,6 +224,12 @@ backlog_workload(
 	transactions => 1500,
 	few => 500,
 	local => "ALTER TABLE history ADD CHECK (pg_catalog.pg_sleep(0.001)::text = '')");
+backlog_workload(
+	'uneven_rows', 'small transactions, of which one in 100 waits 20 ms', 0.97,
+	schema => 'small',
+	transactions => 5000,
+	more => { 'on, out of order' => 2 },
+	local => "ALTER TABLE history ADD CHECK (change % 100 <> 0 OR pg_catalog.pg_sleep(0.02)::text = '')");
 backlog_workload(
 	'durable', 'small transactions, durable commits', 30,
 	schema => 'small',
