@@ -46,6 +46,9 @@ sub repmgr
 sub start_daemon
 {
 	my ($node) = @_;
+
+	# repmgrd gives up if the node has yet to replay the change of its own record.
+	$node->wait_until("SELECT (type = 'standby') = pg_is_in_recovery() FROM repmgr.nodes WHERE node_name = '" . $node->name . "'");
 	$daemons{ $node->name } = IPC::Run::start([ qw(repmgrd --daemonize=false --no-pid-file -f), configuration($node) ],
 		'>>' => $node->logfile . '.repmgrd', '2>&1');
 	$node->wait_until('SELECT repmgr.repmgrd_is_running()');
