@@ -3,7 +3,8 @@
 -- Run it on stock PostgreSQL 14 or later, as a member of pg_monitor, after a
 -- typical stretch of work:  psql -qx -f pg_headway_advise.sql
 -- Each row has one statement, and they are in the order in which to run them.
--- It only reads statistics.  headway.advise() is built from this query.
+-- It only reads statistics, and watches each apply worker for a fifth of a second.
+-- headway.advise() is built from this query.
 
 -- No other role's function or operator may stand in for one of PostgreSQL's.
 SET search_path = pg_catalog, pg_temp;
@@ -49,6 +50,16 @@ WITH settings AS (
                FROM pg_publication_tables JOIN pg_namespace ON nspname = schemaname
                JOIN pg_class listed ON relname = tablename AND relnamespace = pg_namespace.oid
                LEFT JOIN pg_partition_tree(listed.oid) tree ON true) AS tables ON published = relid
+), appliers AS MATERIALIZED (
+    -- A subscriber cannot see the end of its publisher's WAL.  But a worker that
+    -- hardly ever waits for input is what limits the stream.
+    -- Both calls name the sample, so that they run anew for each.
+    SELECT subname,
+           (SELECT count(*) FROM generate_series(1, 20) sample
+            WHERE (SELECT wait_event IS DISTINCT FROM 'LogicalApplyMain'
+                   FROM pg_sleep(0.01 + 0 * sample), pg_stat_get_activity(worker.pid + 0 * sample))) AS busy
+    FROM settings, pg_stat_subscription worker
+    WHERE apply_workers = 0 AND relid IS NULL AND pid IS NOT NULL
 ), advice (setting, effect, evidence, better_value) AS (
     SELECT 'early_send', 'helps',
            format('Commits wait for this server''s flush, and then for that of %s. Set it there too.',
@@ -66,15 +77,6 @@ WITH settings AS (
     FROM settings, senders
     WHERE NOT hold AND sync_state = 'async'
       AND EXISTS (SELECT FROM senders WHERE NOT logical AND sync_state IN ('sync', 'quorum'))
-    HAVING count(*) > 0
-  UNION ALL
-    SELECT 'hold_async_senders', 'hurts',
-           format('No synchronous standby is connected, so %s can get no new WAL.',
-                  string_agg(quote_ident(application_name), ', ' ORDER BY application_name)),
-           'off'
-    FROM settings, senders
-    WHERE hold AND sync_state = 'async' AND current_setting('synchronous_standby_names') <> ''
-      AND NOT EXISTS (SELECT FROM senders WHERE sync_state IN ('sync', 'quorum'))
     HAVING count(*) > 0
   UNION ALL
     SELECT 'torn_page_protection', 'helps',
@@ -117,11 +119,10 @@ WITH settings AS (
     HAVING count(*) > 0
   UNION ALL
     SELECT 'apply_workers', 'helps',
-           format('Subscription %I reads changes %s after they were sent, if the two clocks agree.',
-                  subname, last_msg_receipt_time - last_msg_send_time),
+           format('Subscription %I has a backlog: its apply worker was busy in %s of 20 samples.', subname, busy),
            '4'
-    FROM settings, pg_stat_subscription
-    WHERE apply_workers = 0 AND relid IS NULL AND last_msg_receipt_time - last_msg_send_time >= '1 s'
+    FROM appliers
+    WHERE busy >= 18
 ), worker_slots AS (
     -- Double writes have two helpers.  A subscription has its apply worker and a pool.  The
     -- launcher takes one slot, and a pool leaves those that table copies and queries need.

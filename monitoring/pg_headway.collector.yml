@@ -53,15 +53,15 @@ metrics:
      help: The batches that carried them}
   - {metric_name: headway_decoding_changes_skipped_total, type: counter, query_ref: headway_decoding, key_labels: [slot_name], values: [changes_skipped_total],
      help: Unpublished changes that were not queued}
-  - {metric_name: headway_apply_workers, type: gauge, query_ref: headway_apply, key_labels: [subname], values: [workers],
+  - {metric_name: headway_apply_workers, type: gauge, query_ref: headway_apply, key_labels: [subid, subname], values: [workers],
      help: The size of its pool}
-  - {metric_name: headway_apply_inline_transactions, type: counter, query_ref: headway_apply, key_labels: [subname], values: [inline_transactions],
+  - {metric_name: headway_apply_inline_transactions, type: counter, query_ref: headway_apply, key_labels: [subid, subname], values: [inline_transactions],
      help: Transactions that needed no pool}
-  - {metric_name: headway_apply_parallel_transactions, type: counter, query_ref: headway_apply, key_labels: [subname], values: [parallel_transactions],
+  - {metric_name: headway_apply_parallel_transactions, type: counter, query_ref: headway_apply, key_labels: [subid, subname], values: [parallel_transactions],
      help: Transactions that the pool applied}
-  - {metric_name: headway_apply_retries, type: counter, query_ref: headway_apply, key_labels: [subname], values: [retries],
+  - {metric_name: headway_apply_retries, type: counter, query_ref: headway_apply, key_labels: [subid, subname], values: [retries],
      help: Merged transactions that were rolled back}
-  - {metric_name: headway_apply_serial_transactions, type: counter, query_ref: headway_apply, key_labels: [subname], values: [serial_transactions],
+  - {metric_name: headway_apply_serial_transactions, type: counter, query_ref: headway_apply, key_labels: [subid, subname], values: [serial_transactions],
      help: Transactions that the pool could not take}
 
 queries:
@@ -80,4 +80,4 @@ queries:
   - query_name: headway_decoding
     query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes, messages_sent, sends, changes_skipped AS changes_skipped_total FROM headway.decoding
   - query_name: headway_apply
-    query: SELECT subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply
+    query: SELECT subid::text, subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply

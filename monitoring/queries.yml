@@ -59,9 +59,10 @@ headway_decoding:
     - changes_skipped_total: {usage: COUNTER, description: Unpublished changes that were not queued}
 
 headway_apply:
-  query: SELECT subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply
+  query: SELECT subid::text, subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply
   metrics:
-    - subname: {usage: LABEL, description: The subscription}
+    - subid: {usage: LABEL, description: The subscription's OID}
+    - subname: {usage: LABEL, description: Its name}
     - workers: {usage: GAUGE, description: The size of its pool}
     - inline_transactions: {usage: COUNTER, description: Transactions that needed no pool}
     - parallel_transactions: {usage: COUNTER, description: Transactions that the pool applied}

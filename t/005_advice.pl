@@ -83,7 +83,14 @@ sub advice_on_standbys
 		$primary->set('pg_headway.hold_async_senders' => 'on');
 		no_advice($primary, 'hold_async_senders', 'while the quorum is there');
 		$first->stop;
-		advises($primary, 'hold_async_senders', 'hurts', $second->name);
+		$primary->query('SET synchronous_commit = local; CREATE TABLE withheld ()');
+		$primary->wait_for_log(qr/withholding WAL from "hooked_second"/);
+		no_advice($primary, 'hold_async_senders', 'while the quorum is down, which is what the hold is for');
+		$primary->set('pg_headway.early_send' => 'on');
+		like($primary->query("SELECT detail FROM headway.status WHERE feature = '$_'"),
+			qr/synchronous standbys? (is|are) connected/, "the status of $_ names the cause")
+		  for qw(hold_async_senders early_send);
+		$primary->set('pg_headway.early_send' => 'off');
 	}
 	$primary->set(synchronous_standby_names => '');
 	$_->stop for $first, $second;
@@ -156,25 +163,19 @@ sub advice_on_apply
 {
 	my ($publisher, %options) = @_;
 	my $subscriber = new_primary($publisher->name . '_subscriber', %options);
-	my @tables = qw(earlier later);
-	$_->query(join '', map { "CREATE TABLE $_ (id int);" } @tables)
-	  for $publisher, $subscriber;
-	$publisher->query('CREATE PUBLICATION two FOR TABLE earlier, later');
+	$_->query('CREATE TABLE busy (id int)') for $publisher, $subscriber;
+	$publisher->query('CREATE PUBLICATION two FOR TABLE busy');
 	$subscriber->subscribe($publisher, 'two', name => 'two');
+	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'LogicalApplyMain'");
 	no_advice($subscriber, 'apply_workers', 'for a subscriber that keeps up');
 
-	# The second transaction lies unread while the first waits, then waits itself.
-	my @locks = map { $subscriber->background_psql('postgres') } @tables;
-	$locks[$_]->query_safe("BEGIN; LOCK $tables[$_]") for 0, 1;
-	$publisher->query("INSERT INTO $_ VALUES (1)") for @tables;
-	$publisher->wait_for_catchup('two', 'sent', $publisher->lsn('flush'));
-	my $sent = $publisher->query('SELECT now()');
-	$subscriber->wait_until("SELECT now() - '$sent' > '1 s'");
-	$locks[0]->quit;
+	my $lock = $subscriber->background_psql('postgres');
+	$lock->query_safe('BEGIN; LOCK busy');
+	$publisher->query('INSERT INTO busy VALUES (1)');
 	like(wait_for('advice on slots', sub { advice($subscriber, 'max_worker_processes') }),
 		qr/needs 8 worker slots.*max_worker_processes = '8'/, 'the slots that the advice needs are counted');
 	advises($subscriber, 'apply_workers', 'helps', 'Subscription two');
-	$locks[1]->quit;
+	$lock->quit;
 	$subscriber->stop;
 	return;
 }

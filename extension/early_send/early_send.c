@@ -42,7 +42,11 @@ why_not_on_primary(void)
 {
 	if (early_sender_count() > 0)
 		return NULL;
-	return "No synchronous standby takes early WAL. List a standby in \"synchronous_standby_names\", turn \"pg_headway.early_send\" on there too, and let it catch up.";
+	if (!quorum_is_defined())
+		return "Only synchronous standbys get early WAL, and there are none. Set \"synchronous_standby_names\".";
+	if (connected_candidates() == 0)
+		return "No synchronous standby is connected.";
+	return "No synchronous standby takes early WAL. Turn \"pg_headway.early_send\" on there too, let it catch up, and check both servers' logs.";
 }
 
 static bool

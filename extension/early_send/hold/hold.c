@@ -34,7 +34,7 @@
 static uint32 shutdown_wait_event;
 static uint32 decoding_wait_event;
 
-static bool
+bool
 quorum_is_defined(void)
 {
 	return SyncRepStandbyNames != NULL && SyncRepStandbyNames[0] != '\0' && max_wal_senders > 0;
@@ -53,15 +53,21 @@ is_candidate(int index)
 	return WalSndCtl->walsnds[index].pid != 0 && WalSndCtl->walsnds[index].sync_standby_priority > 0;
 }
 
-static bool
-quorum_is_connected(void)
+int
+connected_candidates(void)
 {
 	int			candidates = 0;
 
 	for (int i = 0; i < max_wal_senders; i++)
 		if (is_candidate(i))
 			candidates++;
-	return candidates >= SyncRepConfig->num_sync;
+	return candidates;
+}
+
+static bool
+quorum_is_connected(void)
+{
+	return connected_candidates() >= SyncRepConfig->num_sync;
 }
 
 static TimestampTz
@@ -152,6 +158,20 @@ hold_applies_to_sender(bool stopping)
 	return hold_is_on() && !(stopping && MyWalSnd->kind == REPLICATION_KIND_PHYSICAL) && !quorum_waits_for_me();
 }
 
+/* Says once that a client stands still, and again only after the quorum has been back. */
+static void
+log_absent_quorum(bool is_waiting)
+{
+	static bool is_logged = false;
+	bool		is_stalled = is_waiting && !quorum_is_connected();
+
+	if (is_stalled && !is_logged)
+		ereport(LOG,
+				errmsg("withholding WAL from \"%s\", because too few synchronous standbys are connected", application_name),
+				errhint("Bring them back, or change \"%s\".", "synchronous_standby_names"));
+	is_logged = is_stalled;
+}
+
 /* Returns how much of the flushed WAL this walsender may send, given how much it has sent. */
 XLogRecPtr
 hold_back(XLogRecPtr sent, XLogRecPtr flushed)
@@ -164,6 +184,7 @@ hold_back(XLogRecPtr sent, XLogRecPtr flushed)
 	self->waiting = true;
 	quorum = quorum_flushed();
 	self->waiting = quorum < flushed;
+	log_absent_quorum(self->waiting);
 	if (self->waiting)
 		sender_check_again_in(RECHECK_MS);
 	if (self->waiting && sent >= quorum && MyReplicationSlot == NULL)

@@ -9,6 +9,8 @@
 
 /* hold.c: who is held, and how far they may go */
 extern void hold_init(void);
+extern bool quorum_is_defined(void);
+extern int	connected_candidates(void);
 extern void hold_refresh_priority(void);
 extern bool hold_applies_to_sender(bool stopping);
 extern XLogRecPtr hold_back(XLogRecPtr sent, XLogRecPtr flushed);
