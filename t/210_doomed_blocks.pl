@@ -88,7 +88,10 @@ for my $images (0, 1)
 	my $path = $primary->path_of('t_pkey');
 	$primary->power_cut(loss => 0);
 	overwrite($path, $block * 8192, "\0" x 8192);
+	$primary->set_standby_mode;
 	recovers($primary, 'a crash after a deleted B-tree page was wiped');
+	$primary->promote;
+	$primary->query('CHECKPOINT');
 	is($primary->query("SELECT bt_index_parent_check('t_pkey', true); DROP TABLE t"), '', 'its index is sound');
 }
 

@@ -123,7 +123,14 @@ for my $stop (qw(fast immediate))
 	$primary->query('CHECKPOINT');
 	write_version($primary);
 	write_version();
-	$primary->query('CHECKPOINT');
+
+	# A copy from during the checkpoint keeps the older one in the log.
+	$primary->inject_fault(path => 'pg_logical/replorigin*', on => 'write', action => 'stall');
+	my $checkpoint = $primary->in_background('CHECKPOINT');
+	$primary->wait_for_fault;
+	$primary->query("UPDATE t SET n = -1 WHERE id = 1; SELECT pg_buffercache_evict_relation('t')");
+	$primary->clear_faults;
+	$checkpoint->finish;
 	$primary->stop('immediate');
 	$primary->start;
 	is($primary->query('TABLE one'), $version, 'a copy from before the last checkpoint is not restored');

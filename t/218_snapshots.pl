@@ -102,16 +102,13 @@ sub opens_with
 # The first try has the drop in pg_wal, and so cannot stop before it.
 for my $checkpoints (1, 4)
 {
-	$primary->query("CHECKPOINT; $change");
-	$primary->write_out;
-	$primary->query('CHECKPOINT; UPDATE other SET i = 0');
-	$primary->write_out;
+	$primary->query('CHECKPOINT; DELETE FROM t WHERE id = ' . $checkpoints);
 	$primary->stop('immediate');
 	$primary->backup_fs_cold("before_$checkpoints");
 	$primary->start;
 
 	# The checkpoint that ended the primary's recovery is the first.
-	$primary->query("$change; INSERT INTO other SELECT generate_series(1, 60000);" . 'CHECKPOINT;' x ($checkpoints - 1));
+	$primary->query("INSERT INTO other SELECT generate_series(1, 300000);" . 'CHECKPOINT;' x ($checkpoints - 1));
 	my $expected = $primary->contents('t');
 	archive_all();
 	my $last = $primary->query("SELECT pg_walfile_name(pg_create_restore_point('before_$checkpoints'))");

@@ -54,6 +54,9 @@ sub with_wal ($node, $variant, $counter, $work)
 		(SELECT sum(write_bytes) FROM pg_stat_io WHERE object = 'relation') FROM headway.double_writes";
 	my @before = split /\|/, $node->query($progress);
 	my $result = $work->();
+
+	# Clients report their writes when they exit.
+	$node->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE backend_type = 'client backend'");
 	my @after = split /\|/, $node->query($progress);
 	my $wal = $after[0] - $before[0];
 	expect_equal('double writes ran', $after[1] > $before[1], $variant eq 'on');
@@ -230,7 +233,13 @@ sysbench_workload($_) for qw(oltp_write_only oltp_read_write);
 my %no_images_left = (
 	title => 'sysbench oltp_write_only, 16 threads, 128 MB of buffers, once every page has had its image',
 	settings => { shared_buffers => '128MB', max_wal_size => '10GB' },
-	warm_up => sub ($run, $node) { $node->query("UPDATE sbtest$_ SET k = k + 1 WHERE id % 30 = 0") for 1 .. 4 });
+	warm_up => sub ($run, $node) {
+		$node->query("UPDATE sbtest$_ SET k = k + 1 WHERE id % 30 = 0") for 1 .. 4;
+
+		# A page has its copy only once it has been written.
+		$node->query('CREATE EXTENSION pg_buffercache; SELECT pg_buffercache_evict_all()');
+		$node->wait_until('SELECT pages_staged = 0 FROM headway.double_writes');
+	});
 
 sysbench_workload('oltp_write_only', %no_images_left, name => 'no_images_left');
 sysbench_workload(

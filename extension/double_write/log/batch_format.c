@@ -85,12 +85,14 @@ static bool
 store_compressed(BatchEntry *entry, const char *page, char *stored)
 {
 #ifdef USE_LZ4
-	int			length = LZ4_compress_fast(page, stored, BLCKSZ, entry->stored_length - 1, LZ4_ACCELERATION);
+	PGAlignedBlock deltas;
+	int			tuple_words = page_to_deltas(page, &deltas);
+	int			length = LZ4_compress_fast(deltas.data, stored, BLCKSZ, entry->stored_length - 1, LZ4_ACCELERATION);
 
 	if (length > 0)
 	{
 		entry->stored_length = length;
-		entry->hole_offset = STORED_AS_LZ4;
+		entry->hole_offset = STORED_AS_DELTAS + tuple_words;
 		return true;
 	}
 #endif
@@ -153,7 +155,7 @@ batch_directory_is_valid(const BatchHeader *batch)
 		BatchEntry	entry = batch_entry(batch, i);
 
 		if (entry.stored_length > BLCKSZ || (uint32) entry.tag.forkNum > MAX_FORKNUM ||
-			(entry.hole_offset != STORED_AS_LZ4 && entry.hole_offset > entry.stored_length))
+			(entry.hole_offset < STORED_AS_DELTAS && entry.hole_offset > entry.stored_length))
 			return false;
 		total += entry.stored_length;
 	}
@@ -175,10 +177,14 @@ batch_get_page(const BatchHeader *batch, int index, size_t *cursor, char *page)
 	size_t		hole = BLCKSZ - entry.stored_length;
 
 	*cursor += entry.stored_length;
-	if (entry.hole_offset == STORED_AS_LZ4)
+	if (entry.hole_offset >= STORED_AS_DELTAS)
 	{
 #ifdef USE_LZ4
-		return LZ4_decompress_safe(stored, page, entry.stored_length, BLCKSZ) == BLCKSZ;
+		if (LZ4_decompress_safe(stored, page, entry.stored_length, BLCKSZ) != BLCKSZ)
+			return false;
+		if (entry.hole_offset != STORED_AS_LZ4)
+			page_from_deltas(page, entry.hole_offset - STORED_AS_DELTAS);
+		return true;
 #else
 		return false;
 #endif

@@ -9,6 +9,7 @@
 #define DOUBLE_WRITE_BATCH_FORMAT_H
 
 #include "access/xlogdefs.h"
+#include "page_deltas.h"
 #include "port/pg_crc32c.h"
 #include "storage/buf_internals.h"
 
@@ -24,13 +25,15 @@ typedef struct BatchIdentity
 	uint64		position;		/* bytes logged before it in this epoch */
 } BatchIdentity;
 
-#define STORED_AS_LZ4	PG_UINT16_MAX
+/* In place of a hole's offset: lz4 of the page, or of its deltas with tuples of 0 or more words. */
+#define STORED_AS_LZ4		PG_UINT16_MAX
+#define STORED_AS_DELTAS	(STORED_AS_LZ4 - 1 - MAX_TUPLE_WORDS)
 
 typedef struct BatchEntry
 {
 	BufferTag	tag;
 	uint16		stored_length;
-	uint16		hole_offset;	/* where zeros are left out, or STORED_AS_LZ4 */
+	uint16		hole_offset;	/* where zeros are left out, or one of those */
 	XLogRecPtr	as_of;			/* it has every change up to here; not in
 								 * version 1 */
 } BatchEntry;

@@ -13,6 +13,7 @@
  *	log_file.c			the log's file and its marker
  *	log_scan.c			the log as a ring of batches (needs no server)
  *	batch_format.c		a batch's layout (needs no server)
+ *	page_deltas.c		prepares a page for compression (needs no server)
  */
 #ifndef DOUBLE_WRITE_LOG_H
 #define DOUBLE_WRITE_LOG_H

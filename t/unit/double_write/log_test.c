@@ -23,24 +23,54 @@ make_page(char *page, uint16 lower, uint16 upper, char in_hole)
 	((PageHeader) page)->pd_upper = upper;
 }
 
+/* Returns how many bytes the page takes in the log, from which it must come back exactly. */
 static size_t
-stored_length(uint16 lower, uint16 upper, char in_hole, bool compress)
+round_trip(const char *page, bool compress)
 {
-	PGAlignedBlock page;
 	PGAlignedBlock restored;
 	size_t		cursor = 0;
 
-	make_page(page.data, lower, upper, in_hole);
 	begin_batch_at(0, 1);
-	batch_set_page(batch, 0, &tag, 42, page.data, compress);
+	batch_set_page(batch, 0, &tag, 42, page, compress);
 	append_batch(0);
 
 	assert_true(log_ring_read_batch(&reader, 0, batch));
 	assert_true(batch_get_page(batch, 0, &cursor, restored.data));
-	assert_memory_equal(restored.data, page.data, BLCKSZ);
+	assert_memory_equal(restored.data, page, BLCKSZ);
 	assert_memory_equal(&batch->entries[0].tag, &tag, sizeof(tag));
 	assert_int_equal(batch_entry(batch, 0).as_of, 42);
 	return cursor;
+}
+
+static size_t
+stored_length(uint16 lower, uint16 upper, char in_hole, bool compress)
+{
+	PGAlignedBlock page;
+
+	make_page(page.data, lower, upper, in_hole);
+	return round_trip(page.data, compress);
+}
+
+static void
+an_index_on_numbers_compresses_well(void **state)
+{
+	for (int words = 1; words <= MAX_TUPLE_WORDS + 1; words++)
+	{
+		PGAlignedBlock page = {0};
+		PageHeader	header = (PageHeader) page.data;
+
+		header->pd_lower = SizeOfPageHeaderData;
+		header->pd_upper = header->pd_special = BLCKSZ - 16;
+		for (uint64 key = 0; header->pd_lower + 100 < header->pd_upper; key++)
+		{
+			header->pd_upper -= words * 8;
+			ItemIdSetNormal(&header->pd_linp[key], header->pd_upper, words * 8);
+			header->pd_lower += sizeof(ItemIdData);
+			for (int i = 0; i < words; i++)
+				((uint64 *) (page.data + header->pd_upper))[i] = key * 1234567 * (i + 1);
+		}
+		assert_in_range(round_trip(page.data, true), 1, words <= MAX_TUPLE_WORDS ? 300 : BLCKSZ);
+	}
 }
 
 static void
@@ -184,6 +214,7 @@ main(void)
 {
 	const struct CMUnitTest tests[] = {
 		cmocka_unit_test_setup(only_an_empty_hole_is_left_out, empty_log),
+		cmocka_unit_test_setup(an_index_on_numbers_compresses_well, empty_log),
 		cmocka_unit_test_setup(compression_never_grows_a_page, empty_log),
 		cmocka_unit_test_setup(earlier_laps_and_other_logs_are_ignored, empty_log),
 		cmocka_unit_test_setup(growth_and_trims_move_no_batch, empty_log),
