@@ -186,6 +186,63 @@ for my $then ('restarts and is promoted', 'reconnects to its primary')
 	};
 }
 
+subtest "a foreign segment from before the tail's own" => sub {
+	my $archive = PostgreSQL::Test::Utils::tempdir();
+	my ($primary, $standby, $remote) = Headway::EarlySender->launch_cluster(2);
+	$primary->query("SELECT pg_logical_emit_message(false, '', '', true)");
+	$primary->wait_for_catchup($_) for $standby, $remote;
+	$remote->stop;
+
+	# The WAL writer flushes this record's whole pages, so its end is unconfirmed.
+	$primary->set(wal_writer_delay => '10s');
+	my $end = $primary->query("SELECT pg_logical_emit_message(false, '', repeat('x', 1100000))");
+	$primary->query('SET synchronous_commit = off; SELECT pg_current_xact_id()');
+	$standby->wait_until("SELECT published_lsn > '$end'::pg_lsn - 8192 FROM headway.wal_receiver");
+	$primary->commit_unconfirmed('acknowledged', $standby);
+	$_->power_cut(loss => 100) for $primary, $standby;
+
+	$remote->start;
+	$remote->promote;
+	my $segment = $remote->query('SELECT pg_walfile_name(pg_switch_wal())');
+	copy($remote->data_dir . "/pg_wal/$_", $archive) or die $! for '00000002.history', $segment;
+	$remote->kill_all;
+	$standby->configure(restore_command => "cp $archive/%f %p");
+	like($standby->log_of(sub { $standby->start_and_settle }), qr/lacks a commit that this standby has received/, 'is refused');
+	promotion_gives($standby, 'acknowledged', 'so the commit stays');
+};
+
+subtest 'a standby whose replay lags behind a fork' => sub {
+	my $archive = PostgreSQL::Test::Utils::tempdir();
+	my ($primary, $standby, $new) = Headway::EarlySender->launch_cluster(2);
+	$new->stop;
+	$standby->query('SELECT pg_wal_replay_pause()');
+	$primary->query("INSERT INTO t VALUES ('mistake')");
+	$primary->commit_unconfirmed('unconfirmed', $standby);
+	$_->power_cut(loss => 100) for $primary, $standby;
+	$new->start;
+	$new->promote;
+	$new->query("INSERT INTO t VALUES ('new')");
+	my $segment = $new->query('SELECT pg_walfile_name(pg_switch_wal())');
+	copy($new->data_dir . "/pg_wal/$_", $archive) or die $! for '00000002.history', $segment;
+	$standby->configure(restore_command => "cp $archive/%f %p");
+	$standby->start_and_settle;
+	is($standby->rows, 'new', 'follows the later timeline from the archive, as on stock');
+	$_->kill_all for $standby, $new;
+};
+
+subtest 'the target "immediate"' => sub {
+	my ($primary, $standby) = Headway::EarlySender->launch_cluster(1);
+	$standby->query('CHECKPOINT');
+	$primary->commit_unflushed('beyond', $standby);
+	$primary->lose_unflushed;
+	$standby->stop;
+	$standby->configure(recovery_target => 'immediate', recovery_target_action => 'promote');
+	$standby->start;
+	$standby->wait_until('SELECT NOT pg_is_in_recovery()');
+	is($standby->rows, '', 'is reached when only the tail follows it');
+	$standby->kill_all;
+};
+
 for my $extent ('ends before the tail', 'covers the tail')
 {
 	subtest "restore_command gives an unfinished segment that $extent" => sub {

@@ -267,6 +267,10 @@ plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
 		hold_await_quorum_for_stop(flushed);
 	limit = held ? hold_back(wanted, flushed) : Min(flushed, limit_of_cascades());
 
+	/* A confirmation wakes only physical walsenders. */
+	if (!held && limit < flushed)
+		sender_check_again_in(CHECK_MS);
+
 	/* At shutdown core has it decode all WAL, and would wait for ever. */
 	if (stopping && limit < Min(wanted, flushed))
 		hold_end_logical_stream();

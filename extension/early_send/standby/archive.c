@@ -14,6 +14,14 @@
 #include "access/xlogrecovery.h"
 #include "standby.h"
 
+/* Where the last records of two kinds end. */
+typedef struct LastRecords
+{
+	XLogRecPtr	limit;
+	XLogRecPtr	confirmed;		/* that ends within the limit */
+	XLogRecPtr	commit;
+} LastRecords;
+
 /* The data files have the changes of unconfirmed WAL that was replayed, so no other WAL may follow. */
 static bool
 contradicts_replay(const StandbyWal *wal, const WalFile *copy, const char *name)
@@ -37,34 +45,44 @@ contradicts_replay(const StandbyWal *wal, const WalFile *copy, const char *name)
 }
 
 static bool
-note_commit(XLogReaderState *record, void *last_commit)
+note_record(XLogReaderState *record, void *context)
 {
-	if (XLogRecGetRmid(record) == RM_XACT_ID)
-	{
-		uint8		operation = XLogRecGetInfo(record) & XLOG_XACT_OPMASK;
+	LastRecords *last = context;
+	uint8		operation = XLogRecGetInfo(record) & XLOG_XACT_OPMASK;
 
-		if (operation == XLOG_XACT_COMMIT || operation == XLOG_XACT_PREPARE ||
-			operation == XLOG_XACT_COMMIT_PREPARED || operation == XLOG_XACT_ABORT_PREPARED)
-			*(XLogRecPtr *) last_commit = record->EndRecPtr;
-	}
+	if (record->EndRecPtr <= last->limit)
+		last->confirmed = record->EndRecPtr;
+	if (XLogRecGetRmid(record) == RM_XACT_ID &&
+		(operation == XLOG_XACT_COMMIT || operation == XLOG_XACT_PREPARE ||
+		 operation == XLOG_XACT_COMMIT_PREPARED || operation == XLOG_XACT_ABORT_PREPARED))
+		last->commit = record->EndRecPtr;
 	return true;
 }
 
-/* timelines.c says why a later timeline in the archive is no proof that the tail is dead. */
+/*
+ * Would a later timeline's segment lose a commit of the tail?  The two agree up
+ * to the position at most.  timelines.c says why that timeline is no proof that
+ * the tail is dead.
+ *
+ * If confirmed records lie beyond the fork too, replay lags, and a stock standby
+ * would follow.  A refusal would have it replay those records instead.
+ */
 static bool
-would_lose_commit(const StandbyWal *wal, XLogRecPtr difference, TimeLineID timeline, const char *name)
+would_lose_commit(const StandbyWal *wal, XLogRecPtr agreed, TimeLineID timeline, const char *name)
 {
-	XLogRecPtr	last_commit = InvalidXLogRecPtr;
+	LastRecords last = {.limit = Max(wal->tail.start, wal->tail.timeline == wal->timeline ? wal->confirmed : 0)};
+	XLogRecPtr	fork;
 
-	if (timeline == wal->tail.timeline || operator_gives_up_tail(wal))
+	if (!has_tail(wal) || timeline <= wal->tail.timeline || replay_timeline() > wal->tail.timeline || operator_gives_up_tail(wal))
 		return false;
-	tail_scan(&wal->tail, note_commit, &last_commit);
-	if (last_commit <= difference)
+	fork = fork_of_target(wal->tail.timeline);
+	tail_scan(&wal->tail, note_record, &last);
+	if (last.confirmed > fork || last.commit <= Min(fork, agreed))
 		return false;
 	ereport(LOG,
 			errmsg("not using segment \"%s\" from the archive, which lacks a commit that this standby has received", name),
 			errdetail("The commit at %X/%X on timeline %u may have been acknowledged to its client.",
-					  LSN_FORMAT_ARGS(last_commit), wal->tail.timeline),
+					  LSN_FORMAT_ARGS(last.commit), wal->tail.timeline),
 			errhint("Promote this standby to keep it. To give it up, point \"primary_conninfo\" at a server on timeline %u, or set \"recovery_target_timeline\" to that.",
 					timeline));
 	return true;
@@ -91,11 +109,11 @@ may_replace(const StandbyWal *wal, const char *path, const char *name, TimeLineI
 		 * with zeros for the rest.
 		 */
 		*difference = wal_files_differ(&copy, &bytes, wal->tail.start, wal->tail.end, false);
-		is_shorter = *difference < wal->tail.end &&
+		is_shorter = timeline == wal->tail.timeline && *difference < wal->tail.end &&
 			wal_files_differ(&copy, &bytes, *difference, wal->tail.end, true) == wal->tail.end;
 		wal_file_close(&bytes);
 	}
-	may = !is_shorter && !contradicts_replay(wal, &copy, name) && !(has_tail(wal) && would_lose_commit(wal, *difference, timeline, name));
+	may = !is_shorter && !contradicts_replay(wal, &copy, name) && !would_lose_commit(wal, *difference, timeline, name);
 	wal_file_close(&copy);
 	return may;
 }
@@ -113,6 +131,8 @@ install_restored(const char *path, const char *name)
 	XLogFromFileName(name, &timeline, &segment, wal_segment_size);
 	if (unconfirmed.end == InvalidXLogRecPtr || timeline < unconfirmed.timeline || segment != unconfirmed.start / wal_segment_size)
 	{
+		if (would_lose_commit(&wal, wal.tail.end, timeline, name))
+			return false;
 		KeepFileRestoredFromArchive(path, name);
 		return true;
 	}

@@ -61,6 +61,12 @@ promotion_at_end_of_wal(bool ends)
 				errmsg("could not replay the unconfirmed WAL after %X/%X, which may hold acknowledged commits", LSN_FORMAT_ARGS(replayed)),
 				errhint("The messages before this one say why. Promote another standby, or let this one follow a server that has this WAL."));
 	replayed_before = replayed;
+
+	/*
+	 * Core may restore segments next, which it must not while the walreceiver
+	 * could make them.
+	 */
+	XLogShutdownWalRcv();
 	stay_on_timeline(wal.timeline, end);
 	put_back(end);
 

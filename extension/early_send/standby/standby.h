@@ -158,6 +158,7 @@ extern void passing_check(void);
 
 /* timelines.c: later timelines that lack some of the tail */
 extern bool operator_gives_up_tail(const StandbyWal *wal);
+extern XLogRecPtr fork_of_target(TimeLineID timeline);
 extern void stay_on_timeline(TimeLineID timeline, XLogRecPtr end);
 extern void stay_on_timeline_of_tail(void);
 

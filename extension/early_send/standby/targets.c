@@ -79,8 +79,8 @@ is_target(XLogReaderState *record)
 		case RECOVERY_TARGET_TIME:
 			return XLogRecGetRmid(record) == RM_XACT_ID && ends_target_transaction(record);
 		default:
-			/* Recovery is consistent before it reaches unconfirmed WAL. */
-			return false;
+			/* For "immediate", core reads one more record before it stops. */
+			return true;
 	}
 }
 

@@ -24,7 +24,7 @@ operator_gives_up_tail(const StandbyWal *wal)
 }
 
 /* Where the target leaves the timeline, or an invalid position if it does not. */
-static XLogRecPtr
+XLogRecPtr
 fork_of_target(TimeLineID timeline)
 {
 	List	   *history;
