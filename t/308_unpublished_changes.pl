@@ -141,6 +141,23 @@ sends('messages between the rows',
 	is($skipped, 0, 'what core filters by its origin is left to core');
 }
 
+# Returns how many changes have been skipped once the walsender has decoded all WAL.
+sub skipped_so_far ()
+{
+	my $end = $node->query("SELECT pg_logical_emit_message(false, '', '', true)");
+	$node->wait_until("SELECT sent_lsn >= '$end' FROM pg_stat_replication");
+	return $node->counter('decoding', 'changes_skipped');
+}
+
+# Commits, and returns how many inserts of two columns the client has got.
+sub inserts_after_commit ($writer, $client)
+{
+	$writer->query_safe("INSERT INTO shown VALUES (0, 'done'); COMMIT");
+	$writer->quit;
+	$client->wait_to_receive(qr/done\nC/);
+	return scalar(() = $client->stop =~ /^I....N\0\x02t/msg);
+}
+
 subtest 'a reload in the middle of a transaction' => sub {
 	start_afresh();
 	my $client = Headway::Decoding::Client->new($node, slot => 'pgoutput', publications => 'p');
@@ -151,15 +168,21 @@ subtest 'a reload in the middle of a transaction' => sub {
 	{
 		$node->set($setting => $value);
 		$writer->query_safe(load() . ';' . load('shown'));
-		my $end = $node->query("SELECT pg_logical_emit_message(false, '', '', true)");
-		$node->wait_until("SELECT sent_lsn >= '$end' FROM pg_stat_replication");
-		push @skipped, $node->counter('decoding', 'changes_skipped');
+		push @skipped, skipped_so_far();
 	}
-	$writer->query_safe("INSERT INTO shown VALUES (0, 'done'); COMMIT");
-	$writer->quit;
-	$client->wait_to_receive(qr/done\nC/);
 	ok($skipped[0] == 0 && $skipped[1] > 0.9 * $rows && $skipped[2] == $skipped[1], "it skips only while it is on: @skipped");
-	is(scalar(() = $client->stop =~ /^I....N\0\x02t/msg), 3 * $rows + 1, 'and every published row arrives');
+	is(inserts_after_commit($writer, $client), 3 * $rows + 1, 'and every published row arrives');
+};
+
+subtest 'DDL that is rolled back after it has been decoded' => sub {
+	start_afresh(before => 'CREATE TABLE open.t (LIKE shown)');
+	$node->set($setting => 'on');
+	my $client = Headway::Decoding::Client->new($node, slot => 'pgoutput', publications => 'p');
+	my $writer = $node->background_psql('postgres');
+	$writer->query_safe('BEGIN; SAVEPOINT s; ALTER TABLE open.t SET SCHEMA closed;' . load('closed.t'));
+	cmp_ok(skipped_so_far(), '>', 0, 'lets rows be skipped');
+	$writer->query_safe('ROLLBACK TO s;' . load('open.t'));
+	is(inserts_after_commit($writer, $client), $rows + 1, 'but none after the rollback');
 };
 
 subtest 'a locked catalog' => sub {
