@@ -223,6 +223,14 @@ subtest 'a synchronous subscriber' => sub {
 		  . each_number(20, 'INSERT INTO t SELECT generate_series(1, 20)', 'INSERT INTO unpublished VALUES (1)'));
 	is($subscriber->query('SELECT count(*) FROM t'), 400, 'has each commit that has returned');
 	batches_were_sent();
+
+	# The subscriber stops at a message in the middle of a batch.
+	my $locker = $subscriber->background_psql('postgres');
+	$locker->query_safe('BEGIN; LOCK t');
+	my $written = $node->query('INSERT INTO t VALUES (1) RETURNING now()');
+	$subscriber->wait_until('SELECT count(*) > 0 FROM pg_locks WHERE NOT granted');
+	is($subscriber->query("SELECT last_msg_send_time BETWEEN '$written' AND now() FROM pg_stat_subscription"), 't', 'and knows when a message was sent');
+	$locker->quit;
 	$node->set(synchronous_standby_names => '');
 	$subscriber->query('DROP SUBSCRIPTION subscriber');
 	$subscriber->stop;

@@ -39,7 +39,7 @@ sub decode_transaction ($run, $variant, %load)
 	$node->query("SELECT pg_copy_logical_replication_slot('start', 'drained')");
 	my $client = Headway::Decoding::Client->new($node, slot => 'drained', plugin => 'pgoutput');
 	my $walsender = $client->walsender;
-	$node->wait_until("SELECT write_lsn >= '$run->{end}' FROM pg_stat_replication");
+	$client->wait_to_receive(qr/last\nC.{25}\n\z/s);
 
 	my %result = (
 		'CPU seconds' => process_cpu_seconds($walsender),
@@ -63,10 +63,8 @@ sub transaction_workload ($name, $title, $target, $sql, %load)
 		variants => [qw(stock on)],
 		targets => [ { variant => 'on', over => 'stock', at_least => $target } ],
 		setup => sub ($run) {
-			my $node = new_decoding_server($run);
-			$node->query(($load{before} // '') . ";SELECT pg_create_logical_replication_slot('start', 'pgoutput');
-				BEGIN; $sql; INSERT INTO t VALUES (0); COMMIT");
-			$run->{end} = $node->lsn('flush');
+			new_decoding_server($run)->query(($load{before} // '') . ";SELECT pg_create_logical_replication_slot('start', 'pgoutput');
+				BEGIN; $sql; INSERT INTO t VALUES (0, 'last'); COMMIT");
 		},
 		measure => sub ($run, $variant) { decode_transaction($run, $variant, %load) });
 }

@@ -15,6 +15,7 @@
 #include "libpq/protocol.h"
 #include "miscadmin.h"
 #include "output.h"
+#include "port/pg_bswap.h"
 #include "replication/slot.h"
 #include "utils/timeout.h"
 #include "utils/timestamp.h"
@@ -30,8 +31,11 @@
  */
 #define TIMER_MILLISECONDS 10
 
-/* How many records may pass without a look at the clock. */
-#define RECORDS_PER_CLOCK_READING 16
+/* How many records, or messages within one, may pass without a look at the clock. */
+#define STEPS_PER_CLOCK_READING 16
+
+/* Where a message has the time of its sending: after its type and two positions. */
+#define SEND_TIME_OFFSET (1 + 2 * sizeof(XLogRecPtr))
 
 /* A CopyData message's type and length. */
 #define MESSAGE_HEADER_BYTES 5
@@ -112,28 +116,41 @@ batch_is_due(const LogicalDecodingContext *ctx, TimestampTz now)
 
 /* Keeps a message in the send buffer, or leaves it to core to send the batch with it. */
 bool
-batch_gather(LogicalDecodingContext *ctx, TimestampTz now)
+batch_gather(LogicalDecodingContext *ctx)
 {
+	static uint32 messages = 0;
+
 	/*
 	 * Core sends the batch without telling us, such as before it waits for
 	 * WAL.
 	 */
-	if (!gathered.open || !pq_is_send_pending())
+	bool		is_first = !gathered.open || !pq_is_send_pending();
+	uint64		send_time;
+
+	if (is_first)
+		slot_count(SENDS, 1);
+	slot_count(MESSAGES_SENT, 1);
+	if (!batch_decoded_output)
+	{
+		gathered.open = false;
+		return false;
+	}
+
+	if (is_first || ctx->end_xact || ++messages % STEPS_PER_CLOCK_READING == 0)
+		latest_time = GetCurrentTimestamp();
+	if (is_first)
 	{
 		gathered.bytes = 0;
-		gathered.started = now;
-
-		slot_count(SENDS, 1);
+		gathered.started = latest_time;
 	}
-	slot_count(MESSAGES_SENT, 1);
-	latest_time = now;
 
 	gathered.bytes += MESSAGE_HEADER_BYTES + ctx->out->len;
-	gathered.open = batch_decoded_output && !batch_is_due(ctx, now);
-
+	gathered.open = !batch_is_due(ctx, latest_time);
 	if (!gathered.open)
 		return false;
 
+	send_time = pg_hton64(latest_time);
+	memcpy(ctx->out->data + SEND_TIME_OFFSET, &send_time, sizeof(send_time));
 	pq_putmessage_noblock(PqMsg_CopyData, ctx->out->data, ctx->out->len);
 	start_timer();
 	return true;
@@ -155,7 +172,7 @@ batch_decode_on(TimestampTz polled)
 	if (!batch_decoded_output || InterruptPending)
 		return false;
 
-	if (++records % RECORDS_PER_CLOCK_READING == 0 || !has_time_left(polled))
+	if (++records % STEPS_PER_CLOCK_READING == 0 || !has_time_left(polled))
 		latest_time = GetCurrentTimestamp();
 	record_started = latest_time;
 	return has_time_left(polled);

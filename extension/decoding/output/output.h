@@ -9,7 +9,7 @@
 
 /* batches.c */
 extern bool batch_decoded_output;
-extern bool batch_gather(LogicalDecodingContext *ctx, TimestampTz now);
+extern bool batch_gather(LogicalDecodingContext *ctx);
 extern bool batch_decode_on(TimestampTz polled);
 extern void batch_send(void);
 extern void batch_stop_timer(void);
