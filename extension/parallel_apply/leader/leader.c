@@ -406,6 +406,9 @@ leader_message(StringInfo message)
 		return false;
 	if (!was_in_stream_block && take_message(type, message))
 		return true;
+
+	/* The rest of a block follows at once. */
+	leader.naps_left = leader.in_stream_block ? BACKLOG_NAPS : type == LOGICAL_REP_MSG_STREAM_STOP ? 0 : leader.naps_left;
 	if (was_in_stream_block && is_row_change(type))
 		read_ahead_of_stream(type, *message);
 	return savepoints_take_message(*message, was_in_stream_block);
