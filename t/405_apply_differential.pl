@@ -206,7 +206,7 @@ for my $seed (seeds(8, 500))
 		'pg_headway.preserve_commit_order' => $ordered ? 'on' : 'off',
 		'pg_headway.debug_force_apply_pool' => !$ordered || rand() < 0.5 ? 'on' : 'off',
 		'pg_headway.apply_workers' => 2 + int rand 5,
-		'pg_headway.apply_batch_size' => (1, 4, 64)[ rand 3 ]);
+		'pg_headway.apply_batch_size' => (1, 4, 64, 64)[ rand 4 ]);
 	$pooled->query('ALTER SUBSCRIPTION pooled SET (synchronous_commit = ' . ($copies || rand() < 0.3 ? 'local' : 'off') . ')');
 	$publisher->query('TRUNCATE log');
 	$_->catch_up for $pooled, $stock;
@@ -216,18 +216,24 @@ for my $seed (seeds(8, 500))
 	start_first_copy() if $copies;
 	$growth{ $_->name } -= size_of($_) for $gentle ? ($pooled, $stock) : ();
 
-	my ($seen, $retries) = ('', 0);
+	my $seen = '';
 	for my $step (0 .. $#faults)
 	{
 		my @outputs = ('', '');
 		my @users = (start_user('reader', \$outputs[0]), $has_writer ? start_user('writer', \$outputs[1]) : ());
+
+		# Only a backlog is merged.
+		my @stopped = rand() < 0.6 ? split /\n/, $pooled->query("SELECT pid FROM pg_stat_subscription WHERE worker_type = 'apply' AND pid > 0") : ();
+		kill 'STOP', @stopped;
 		my @loads = (
 			$publisher->in_background(sprintf 'CALL random_load(%d, %d, %d)', $seed, 150 * $step + 1, 150 * $step + 150),
 			$peer->in_background(
 				"DO \$\$ BEGIN FOR i IN 1..100 LOOP PERFORM set_config('synchronous_commit', (i % 25 = 0)::text, true), pg_sleep((i % 25 = 1)::int * 0.01);
 				UPDATE common SET second = second + 1 WHERE id = (SELECT random(0, 39)); INSERT INTO two_way VALUES (-random(1, 1e15::bigint)); COMMIT; END LOOP; END \$\$"));
-		$pooled->query("SELECT pg_sleep(" . rand(0.03) . ')' . ($copies ? "; INSERT INTO fresh VALUES (-$step - 1)" : ''));
-		$retries += collect_counters();
+		$publisher->query('SELECT pg_sleep(' . rand(0.06) . ')');
+		kill 'CONT', @stopped;
+		$pooled->query("INSERT INTO fresh VALUES (-$step - 1)") if $copies;
+		collect_counters() unless $gentle;
 		$faults{ $faults[$step] }->();
 		$_->finish or die 'a load failed' for @loads;
 		$_->kill_kill for @users;
@@ -237,7 +243,7 @@ for my $seed (seeds(8, 500))
 	$_->catch_up for $pooled, $stock;
 	$peer->wait_for_catchup('second');
 	$pooled->wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'pgbench'");
-	$retries += collect_counters();
+	my $retries = collect_counters();
 
 	my @compared = (@tables, '(SELECT id, value FROM common)', '(SELECT * FROM fresh WHERE id > 0)');
 	is($pooled->contents(@compared), $stock->contents(@compared), "seed $seed (@faults): the tables are equal")

@@ -17,12 +17,14 @@ for my $version (15, 17, 18)
 	$publisher->start;
 	like($publisher->query('SHOW server_version'), qr/^$version\./, "the publisher is release $version");
 	my $ledger = Headway::Ledger->new($publisher);
-	$publisher->query('CREATE TABLE large (id int); CREATE PUBLICATION everything FOR ALL TABLES');
+	$publisher->query('CREATE TABLE large AS SELECT hashint4(i) AS id FROM generate_series(1, 5000) i; CREATE PUBLICATION everything FOR ALL TABLES');
 
 	my $subscriber = Headway::Subscriber->launch("subscriber_$version", $publisher);
 	$ledger->create_tables($subscriber);
-	$subscriber->query('CREATE TABLE large (id int)');
+	$subscriber->query('CREATE TABLE large (id int); CREATE INDEX ON large (id); CREATE EXTENSION amcheck');
 	$subscriber->subscribe($publisher, 'everything', name => 'subscriber');
+	cmp_ok($subscriber->applied('sorted_index_entries'), '>=', 5000, 'a first copy fills its index in key order');
+	is($subscriber->error_of("SELECT bt_index_check('large_id_idx', true)"), '', 'with every row');
 
 	for my $round ([qw(off on parallel)], [qw(on on parallel)], [qw(on off inline)])
 	{
