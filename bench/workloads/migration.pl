@@ -1,6 +1,4 @@
 # Migrations: first copies, the catch-up after them, and large changes, all from a stock publisher.
-package Headway::Bench::Migration;
-
 use v5.36;
 use warnings FATAL => 'all';
 
@@ -22,13 +20,13 @@ sub numbered_rows ($first, $last)
 	return "INSERT INTO t SELECT g, 0, md5(g::text) FROM generate_series($first, $last) g";
 }
 
-sub each_of ($count, $statements)
+sub in_transactions ($count, $statements)
 {
 	return "SET synchronous_commit = off; DO \$\$ BEGIN FOR i IN 1..$count LOOP $statements; COMMIT; END LOOP; END \$\$; RESET synchronous_commit";
 }
 
 # The servers have their defaults, but for these settings.
-sub new_pair ($run, $published, %settings)
+sub stock_and_subscriber ($run, $published, %settings)
 {
 	my @nodes = $run->@{qw(publisher subscriber)} = ($run->node('publisher', stock => 1), $run->node('subscriber'));
 	for my $node (@nodes)
@@ -77,7 +75,7 @@ sub timed ($run, $variant, $rows, $counter, $statements)
 	return { %$result, 'rows a second' => $result->{TPS} };
 }
 
-sub tables_agree ($run)
+sub table_is_equal ($run)
 {
 	$run->{publisher}->wait_for_catchup('subscriber');
 	expect_equal('the subscriber', map { $run->{$_}->contents('t') } qw(subscriber publisher));
@@ -93,7 +91,7 @@ sub migration_workload ($name, $title, $target, %parts)
 		metrics => [ 'rows a second', 'seconds' ],
 		variants => [qw(off on)],
 		targets => [ { variant => 'on', over => 'off', at_least => $target } ],
-		check => \&tables_agree,
+		check => \&table_is_equal,
 		%parts);
 }
 
@@ -106,7 +104,7 @@ sub copy_workload ($name, $title, $target, %options)
 		$target,
 		disk => $options{disk} // { sync_ms => 1 },
 		setup => sub ($run) {
-			new_pair($run, $options{published} // "CREATE TABLE t $columns; " . random_rows($rows), ($options{settings} // {})->%*);
+			stock_and_subscriber($run, $options{published} // "CREATE TABLE t $columns; " . random_rows($rows), ($options{settings} // {})->%*);
 		},
 		measure => sub ($run, $variant) {
 			prepare($run, $variant, $options{local} // "CREATE TABLE t $columns; $four_indexes");
@@ -127,21 +125,21 @@ copy_workload(
 	published => "$plain_table; " . numbered_rows(1, 1_000_000),
 	local => $plain_table);
 {
-	my $tables = "$plain_table; " . each_of(999, "EXECUTE format('CREATE TABLE t%s (LIKE t INCLUDING ALL)', i)");
+	my $tables = "$plain_table; " . in_transactions(999, "EXECUTE format('CREATE TABLE t%s (LIKE t INCLUDING ALL)', i)");
 	copy_workload(
 		'copy_tiny_tables', '1,000 tables of 10 rows', 0.97,
 		rows => 10_000,
-		published => "$tables; " . numbered_rows(1, 10) . ';' . each_of(999, "EXECUTE format('INSERT INTO t%s TABLE t', i)"),
+		published => "$tables; " . numbered_rows(1, 10) . ';' . in_transactions(999, "EXECUTE format('INSERT INTO t%s TABLE t', i)"),
 		local => $tables);
 }
 
 # The same backlog is applied to the same tables each time.
-sub backlog_workload ($name, $title, $target, %options)
+sub changes_workload ($name, $title, $target, %options)
 {
 	return migration_workload(
 		$name, $title, $target,
 		setup => sub ($run) {
-			new_pair($run, $options{tables});
+			stock_and_subscriber($run, $options{tables});
 			$run->{publisher}->query("SELECT pg_create_logical_replication_slot('start', 'pgoutput'); $options{load}; INSERT INTO done VALUES (1)");
 		},
 		measure => sub ($run, $variant) {
@@ -160,26 +158,26 @@ sub backlog_workload ($name, $title, $target, %options)
 	my $partitioned = "$plain_table PARTITION BY HASH (id);"
 	  . join('', map { "CREATE TABLE t$_ PARTITION OF t FOR VALUES WITH (MODULUS 32, REMAINDER $_);" } 0 .. 31);
 	my %tables = (tables => "$plain_table; " . numbered_rows(1, 100_000), local => $partitioned . numbered_rows(1, 100_000));
-	backlog_workload(
+	changes_workload(
 		'partitions_load', '32 partitions on the subscriber: inserts of 50,000 rows', 2, %tables,
 		rows => 300_000,
-		load => each_of(6, numbered_rows('i * 100000 + 1', 'i * 100000 + 50000')));
-	backlog_workload(
+		load => in_transactions(6, numbered_rows('i * 100000 + 1', 'i * 100000 + 50000')));
+	changes_workload(
 		'partitions_small', '32 partitions on the subscriber: transactions of two rows', 1.5, %tables,
 		rows => 100_000,
-		load => each_of(50_000, "UPDATE t SET number = i WHERE id = 1 + abs(hashint4(i)) % 100000; INSERT INTO t VALUES (-i, i, 'x')"));
+		load => in_transactions(50_000, "UPDATE t SET number = i WHERE id = 1 + abs(hashint4(i)) % 100000; INSERT INTO t VALUES (-i, i, 'x')"));
 }
 for my $case ([ 'keyless', 100_000, 1000, 10 ], [ 'keyless_small', 100, 20_000, 0.97 ])
 {
 	my ($name, $rows, $updates, $target) = @$case;
-	backlog_workload(
+	changes_workload(
 		$name, "$updates updates of one row each, in a table of $rows without an index", $target,
 		tables => 'CREATE TABLE t (id int, number int, name text); ALTER TABLE t REPLICA IDENTITY FULL; ' . numbered_rows(1, $rows),
 		rows => $updates,
 		counter => 'hashed_lookups',
-		load => 'CREATE INDEX ON t (id); ' . each_of($updates, "UPDATE t SET number = i WHERE id = 1 + abs(hashint4(i)) % $rows"));
+		load => 'CREATE INDEX ON t (id); ' . in_transactions($updates, "UPDATE t SET number = i WHERE id = 1 + abs(hashint4(i)) % $rows"));
 }
-backlog_workload(
+changes_workload(
 	'whole_update', 'one UPDATE of 1,000,000 rows', 1.5,
 	tables => "$plain_table; " . numbered_rows(1, 1_000_000),
 	rows => 1_000_000,
@@ -189,7 +187,7 @@ migration_workload(
 	'catch_up',
 	'the catch-up after a copy: 3,000 transactions, durable commits',
 	10,
-	setup => sub ($run) { new_pair($run, $plain_table) },
+	setup => sub ($run) { stock_and_subscriber($run, $plain_table) },
 	measure => sub ($run, $variant) {
 		my ($publisher, $subscriber) = $run->@{qw(publisher subscriber)};
 		prepare($run, $variant, $plain_table);
@@ -200,7 +198,7 @@ migration_workload(
 		$user->query_safe('BEGIN; INSERT INTO t VALUES (0)');
 		$subscriber->query(subscription($run, 'synchronous_commit = on'));
 		$subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'transactionid'");
-		$publisher->query(each_of(3000, 'INSERT INTO t VALUES (i)') . '; INSERT INTO done VALUES (1)');
+		$publisher->query(in_transactions(3000, 'INSERT INTO t VALUES (i)') . '; INSERT INTO done VALUES (1)');
 		$publisher->wait_for_catchup('subscriber');
 		$user->quit;
 		return timed($run, $variant, 3000, 'fast_changes', waiting_for('EXISTS (SELECT FROM t WHERE id = 3000)'));
@@ -211,7 +209,7 @@ migration_workload(
 	'a whole migration: 1,000,000 rows with four indexes, under 500 writes a second, from CREATE SUBSCRIPTION to caught up',
 	2,
 	setup => sub ($run) {
-		new_pair($run, "CREATE TABLE t $columns; " . random_rows(1_000_000) . '; ALTER TABLE t ADD PRIMARY KEY (id)');
+		stock_and_subscriber($run, "CREATE TABLE t $columns; " . random_rows(1_000_000) . '; ALTER TABLE t ADD PRIMARY KEY (id)');
 		$run->{script} = $run->{publisher}->basedir . '/write.sql';
 		PostgreSQL::Test::Utils::append_to_file($run->{script},
 			'WITH new AS (' . random_rows(1) . ') UPDATE t SET number = 0 WHERE id = (SELECT id FROM t WHERE id > (SELECT gen_random_uuid()) ORDER BY id LIMIT 1);');
