@@ -110,6 +110,14 @@ for my $damage (
 	promotion_gives($standby, $name eq 'tail_bytes' ? '' : 'acknowledged', 'and a promotion finds what is left of it');
 }
 
+{
+	my (undef, $standby) = cluster_with_tail(1);
+	$standby->start_and_settle;
+	unlink $standby->state_file('tail_bytes');
+	like($standby->log_of(sub { $standby->promote }), qr/WARNING: +file .*tail_bytes/, 'a tail that is lost while the standby runs is reported');
+	$standby->stop('immediate');
+}
+
 for my $arrives (qw(history segment))
 {
 	subtest "another server's $arrives reaches the archive" => sub {
