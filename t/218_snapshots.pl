@@ -102,7 +102,7 @@ sub opens_with
 # The first try has the drop in pg_wal, and so cannot stop before it.
 for my $checkpoints (1, 4)
 {
-	$primary->query('CHECKPOINT; DELETE FROM t WHERE id = ' . $checkpoints);
+	$primary->query("CHECKPOINT; INSERT INTO t VALUES (-$checkpoints)");
 	$primary->stop('immediate');
 	$primary->backup_fs_cold("before_$checkpoints");
 	$primary->start;
