@@ -184,8 +184,8 @@ subtest 'mirrored code' => sub {
 	push @make, "PG_SOURCE=$next";
 	string_replace_file($worker, 'Quick return if we are skipping', 'Another comment');
 	command_ok(\@make, 'and passes if the logic is the same');
-	string_replace_file($worker, '\tPushActiveSnapshot\(GetTransactionSnapshot', "\tPushActiveSnapshot(GetLatestSnapshot");
-	command_fails_like(\@make, qr/rows\.c applies a change.*\tbegin_replication_step in .*mirrors\.pl record/s, 'but not if it differs');
+	string_replace_file($worker, 'logicalrep_rel_open\(relid, RowExclusiveLock', 'logicalrep_rel_open(relid, ExclusiveLock');
+	command_fails_like(\@make, qr/take core's steps for a change.*\tapply_handle_insert in .*mirrors\.pl record/s, 'but not if it differs');
 };
 
 subtest 'PGXS' => sub {
