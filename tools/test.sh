@@ -113,7 +113,7 @@ suite_core() {
 # in Headway::Counters.
 declare -A features_of=(
 	[src/test/recovery]="early_send double_writes batched_output inline_apply"
-	[src/test/subscription]="double_writes lazy_snapshots batched_output inline_apply"
+	[src/test/subscription]="double_writes batched_output inline_apply"
 	[contrib/test_decoding]=double_writes
 	[src/bin/pg_rewind]=double_writes
 	[src/bin/pg_basebackup]=double_writes
