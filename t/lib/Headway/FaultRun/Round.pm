@@ -280,7 +280,7 @@ my %bad_starts = (
 		my ($self, $cluster, $node) = @_;
 		$node->inject_fault(path => 'pg_wal*', on => 'sync', action => 'cut', skip => int rand 8);
 		my $start = $node->start_in_background;
-		wait_for('the cut, or the start', sub { $node->faults_fired || !$start->pumpable });
+		wait_for('the cut, or the start', sub { $node->faults_fired || ($node->run(qw(pg_isready -q -d), $node->connstr('postgres')))[0] });
 		$self->_cut_power($node);
 		$start->finish;
 	});
