@@ -226,7 +226,10 @@ subtest 'a standby whose replay lags behind a fork' => sub {
 	$standby->query('SELECT pg_wal_replay_pause()');
 	$primary->query("INSERT INTO t VALUES ('mistake')");
 	$primary->commit_unconfirmed('unconfirmed', $standby);
-	$_->power_cut(loss => 100) for $primary, $standby;
+	$primary->power_cut(loss => 100);
+
+	# After a power cut it might not know that the mistake was confirmed, and would then stay.
+	$standby->kill_all;
 	$new->start;
 	$new->promote;
 	$new->query("INSERT INTO t VALUES ('new')");
