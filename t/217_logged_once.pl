@@ -171,4 +171,28 @@ for my $change ('a change', 'hint bits')
 	is($_->query('TABLE one'), $version, 'with the newest row') for $primary, $standby;
 }
 
+$_->stop for $standby, $primary;
+
+{
+	# Replay of this VACUUM sets the page's LSN on the standby alone, and so without an image.
+	$primary = Headway::DoubleWriter->launch('unhinted', init => { no_data_checksums => 1 }, 'pg_headway.torn_page_protection' => 'full_pages');
+	$primary->query('CREATE TABLE one AS SELECT 0 AS version; CREATE EXTENSION pg_visibility');
+	$path = $primary->query("SELECT pg_relation_filepath('one')");
+	$standby = $primary->new_standby('hinted', disk => { power_cuts => 1 });
+	$standby->configure(wal_log_hints => 'on');
+	$standby->start;
+	for my $restarts (0, 1)
+	{
+		$primary->protect_by('full_pages');
+		$primary->query('CHECKPOINT; UPDATE one SET version = version; VACUUM one; SELECT pg_truncate_visibility_map($$one$$)');
+		$standby->restartpoint_after($primary);
+		$primary->query('VACUUM one');
+		$primary->wait_for_catchup($standby);
+		$standby->write_out, $standby->restart if $restarts;
+		$primary->protect_by('double_writes');
+		write_version($standby);
+		survives_tear('when only it logs hint bits, and images stop' . ($restarts ? ' after its restart' : ''), $standby);
+	}
+}
+
 done_testing();

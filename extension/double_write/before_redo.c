@@ -124,6 +124,13 @@ is_new(const DecodedBkpBlock *block)
 	return block->blkno >= smgrnblocks_cached(smgropen(block->rlocator, INVALID_PROC_NUMBER), block->forknum);
 }
 
+/* Whether the record is the first to set the page's LSN since the last redo pointer. */
+static bool
+is_first_change(XLogReaderState *record, ForkNumber fork, Buffer buffer)
+{
+	return PageGetLSN(BufferGetPage(buffer)) <= passed_redo && !is_hint(record, fork);
+}
+
 /* Whether the record's change of this page owes a copy, as it did on the primary. */
 static bool
 owes_copy(XLogReaderState *record, ForkNumber fork, Buffer buffer)
@@ -136,7 +143,21 @@ owes_copy(XLogReaderState *record, ForkNumber fork, Buffer buffer)
 		copies_lost_until(lsn);
 		return false;
 	}
-	return (lsn <= passed_redo && !is_hint(record, fork)) || copy_may_be_lost(lsn);
+	return is_first_change(record, fork, buffer) || copy_may_be_lost(lsn);
+}
+
+/*
+ * While the log is not in use.  Even WAL with images can lack one, if this
+ * server logs hint bits and its primary does not.  The LSN that the page gets
+ * from the record, now or before this start, must not pass for a sign of one.
+ */
+static void
+note_missing_image(XLogReaderState *record, ForkNumber fork, Buffer buffer)
+{
+	XLogRecPtr	lsn = PageGetLSN(BufferGetPage(buffer));
+
+	if (lsn >= record->EndRecPtr || is_first_change(record, fork, buffer))
+		copies_lost_until(Max(lsn, record->EndRecPtr));
 }
 
 /* Reads a block for its redo routine, unless it is doomed, and notes the copy that the change owes. */
@@ -159,9 +180,14 @@ read_for_redo(XLogReaderState *record, uint8 block_id, ReadBufferMode mode)
 	 */
 	may_have_past = builds_anew && log_is_in_use() && !is_new(block);
 	buffer = XLogReadBufferExtended(block->rlocator, block->forknum, block->blkno, mode, block->prefetch_buffer);
-	if (!BufferIsValid(buffer) || !log_is_in_use())
+	if (!BufferIsValid(buffer))
 		return buffer;
-	if (builds_anew ? may_have_past && any_copy_may_be_lost() : owes_copy(record, block->forknum, buffer))
+	if (!log_is_in_use())
+	{
+		if (!builds_anew)
+			note_missing_image(record, block->forknum, buffer);
+	}
+	else if (builds_anew ? may_have_past && any_copy_may_be_lost() : owes_copy(record, block->forknum, buffer))
 		owe_copy(buffer, is_standard ? COPY_STANDARD : 0);
 	return buffer;
 }
