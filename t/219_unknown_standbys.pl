@@ -31,6 +31,27 @@ $primary->images_are('off', 'once its standby has reported');
 $hooked->stop;
 $primary->restart;
 is($primary->query('SHOW full_page_writes'), 'off', 'which a restart does not forget');
+$primary->stop('immediate');
+$primary->start;
+is($primary->query('SHOW full_page_writes'), 'off', 'nor a crash');
+
+# Whatever may have replaced the standby makes its slot unknown again.
+my %replacements = (
+	'a run without pg_headway' => sub {
+		$primary->configure(shared_preload_libraries => $_), $primary->restart for '', 'pg_headway';
+	},
+	'a base backup on the slot' => sub {
+		command_ok([ qw(pg_basebackup --no-sync --checkpoint=fast --slot=hooked -D), $primary->backup_dir . '/again', '-d' => $primary->connstr ],
+			'the standby is copied anew');
+	});
+for my $what (sort keys %replacements)
+{
+	$replacements{$what}->();
+	$primary->images_are('on', "after $what");
+	$hooked->start;
+	$primary->images_are('off', 'once the standby has reported again');
+	$hooked->stop;
+}
 $hooked->start;
 
 {
@@ -38,6 +59,13 @@ $hooked->start;
 	$primary->query('UPDATE t SET i = i + 1');
 	$primary->images_are('on', 'for a new slot on a standby');
 	$hooked->wait_until("SELECT detail ~ 'slot \"member\"' FROM headway.status WHERE feature = 'double_writes'");
+
+	my $backup = $hooked->background_psql('postgres');
+	$backup->query_safe("SELECT pg_backup_start('meanwhile', true)");
+	$primary->wait_until("SELECT detail ~ 'a backup is running' FROM headway.status WHERE feature = 'double_writes'");
+	like($primary->status, qr/on for slot "hooked"/, "that standby's backup, which lapses if it is away, does not make its slot safe");
+	$backup->quit;
+
 	$primary->wait_for_catchup($hooked);
 	$hooked->query("SELECT pg_replication_slot_advance('member', pg_last_wal_replay_lsn())");
 	$primary->images_are('off', 'once a cluster manager has advanced that slot');

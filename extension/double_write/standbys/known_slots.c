@@ -4,7 +4,8 @@
  *
  * A slot keeps WAL for a client that may be a standby without pg_headway, so it
  * counts as one until a client has said otherwise.  What is not stored here is
- * only unknown again.
+ * only unknown again.  So is all of it after the server has run without
+ * pg_headway, because its standbys may have too.
  *
  * Patroni and CloudNativePG keep a slot on each standby for every other member,
  * and advance it by hand.  Nobody streams from it before a promotion.
@@ -23,6 +24,7 @@
 
 typedef struct StoredSlots
 {
+	XLogRecPtr	stopped_at;		/* the last checkpoint, after a clean stop */
 	uint32		keys[STORED_SLOTS];
 	uint8		standings[STORED_SLOTS];
 } StoredSlots;
@@ -117,12 +119,12 @@ known_slots_refresh(void)
 }
 
 /* Stores the standings, if they have changed since this process last did. */
-void
-known_slots_store(void)
+static void
+store(XLogRecPtr stopped_at)
 {
 	static StoredSlots stored;
 	static bool have_stored = false;
-	StoredSlots current = {0};
+	StoredSlots current = {stopped_at};
 	int			count = 0;
 
 	LWLockAcquire(double_write_locks.needs, LW_SHARED);
@@ -143,12 +145,21 @@ known_slots_store(void)
 		state_file_remove(&slots_kind, LOG);
 }
 
-static void
-at_stage(ServerStage stage, const ControlFileData *control)
+void
+known_slots_store(void)
 {
+	store(InvalidXLogRecPtr);
+}
+
+/* Takes the stored standings, if the run that stored them was the last. */
+static void
+load(const ControlFileData *control)
+{
+	bool		stopped_cleanly = control->state == DB_SHUTDOWNED || control->state == DB_SHUTDOWNED_IN_RECOVERY;
 	StoredSlots stored;
 
-	if (stage != STAGE_BEFORE_INIT || state_file_read(&slots_kind, &stored) != STATE_VALID)
+	if (state_file_read(&slots_kind, &stored) != STATE_VALID ||
+		stored.stopped_at != (stopped_cleanly ? control->checkPoint : InvalidXLogRecPtr))
 		return;
 	LWLockAcquire(double_write_locks.needs, LW_EXCLUSIVE);
 	for (int i = 0; i < STORED_SLOTS && stored.standings[i] != SLOT_UNKNOWN; i++)
@@ -157,6 +168,17 @@ at_stage(ServerStage stage, const ControlFileData *control)
 		.key = stored.keys[i],.standing = stored.standings[i]
 	};
 	LWLockRelease(double_write_locks.needs);
+}
+
+static void
+at_stage(ServerStage stage, const ControlFileData *control)
+{
+	if (stage == STAGE_BEFORE_INIT)
+		load(control);
+	else if (stage == STAGE_BEFORE_REDO)
+		known_slots_store();
+	else if (stage == STAGE_SHUT_DOWN)
+		store(control->checkPoint);
 }
 
 void

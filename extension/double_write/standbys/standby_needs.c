@@ -365,6 +365,37 @@ client_archives(void)
 	return since != 0 && TimestampDifferenceExceeds(since, GetCurrentTimestamp(), ARCHIVER_AFTER_MS);
 }
 
+/* Returns what is known of this walsender's slot, or NULL.  The caller holds the lock. */
+static KnownSlot *
+own_slot(void)
+{
+	Standby		standby = identify_standby();
+
+	known_slots_refresh();
+	return standby.has_slot ? known_slot(standby.key) : NULL;
+}
+
+/*
+ * A standby with pg_headway reports in its first reply.  So a client that does
+ * not is another, such as the pg_basebackup that replaces that standby.
+ */
+static void
+note_silence(void)
+{
+	static bool noted = false;
+	KnownSlot  *slot;
+
+	if (noted)
+		return;
+	noted = true;
+	LWLockAcquire(double_write_locks.needs, LW_EXCLUSIVE);
+	if ((slot = own_slot()) != NULL && slot->standing != SLOT_ARCHIVED)
+		slot->standing = SLOT_UNKNOWN;
+	summarize();
+	LWLockRelease(double_write_locks.needs);
+	wake_checkpointer();
+}
+
 /* Enters what this walsender's client has reported. */
 static void
 note_report(StandbyProtection protection)
@@ -379,9 +410,10 @@ note_report(StandbyProtection protection)
 	own_entry->standby.exposure = protection == STANDBY_UNPROTECTED ? EXPOSES_ITSELF :
 		protection == STANDBY_PROTECTION_UNKNOWN ? EXPOSES_ARCHIVE : EXPOSES_ANOTHER;
 
-	known_slots_refresh();
-	if (own_entry->standby.has_slot && (slot = known_slot(own_entry->standby.key)) != NULL)
-		slot->standing = need == NEED_FOR_UNPROTECTED ? SLOT_UNKNOWN : SLOT_PROTECTED;
+	/* A standby that reports a backup does not say what else it needs. */
+	if (need != NEED_FOR_BACKUP && (slot = own_slot()) != NULL)
+		slot->standing = need == NEED_FOR_UNPROTECTED ? SLOT_UNKNOWN :
+			protection == STANDBY_PROTECTION_UNKNOWN ? SLOT_ARCHIVED : SLOT_PROTECTED;
 
 	/* The backup that a former primary told of has found this one. */
 	foreach_entry(entry)
@@ -405,6 +437,7 @@ standby_reported(StandbyProtection protection)
 		return;
 	if (protection == STANDBY_PROTECTION_UNKNOWN && !client_archives())
 	{
+		note_silence();
 		standby_needs_poll();
 		return;
 	}

@@ -43,8 +43,9 @@ extern bool backup_is_running(void);
 typedef enum SlotStanding
 {
 	SLOT_UNKNOWN,
-	SLOT_PROTECTED,				/* its last client needed no images */
+	SLOT_PROTECTED,				/* its last client was a protected standby */
 	SLOT_PLACEHOLDER,			/* a cluster manager advances it, on a standby */
+	SLOT_ARCHIVED,				/* its last client only stored WAL */
 } SlotStanding;
 
 typedef struct KnownSlot
