@@ -72,7 +72,7 @@ queries:
   - query_name: headway_early_send
     query: SELECT commits, standby_wait_ms / 1000::float8 AS standby_wait_seconds, wait_saved_ms / 1000::float8 AS wait_saved_seconds FROM headway.early_send
   - query_name: headway_wal_sender
-    query: SELECT application_name, pid, early_bytes, buffer_read_bytes, file_read_bytes, (CASE WHEN waiting_for_quorum THEN pg_current_wal_flush_lsn() - sent_lsn ELSE 0 END)::float8 AS held_bytes, (standby_protects_pages IS FALSE AND current_setting('full_page_writes') = 'off')::int AS standby_unprotected FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
+    query: SELECT application_name, pid, early_bytes, buffer_read_bytes, file_read_bytes, (CASE WHEN waiting_for_quorum THEN pg_current_wal_flush_lsn() - sent_lsn ELSE 0 END)::float8 AS held_bytes, (standby_protects_pages IS FALSE AND NOT (pg_control_checkpoint()).full_page_writes)::int AS standby_unprotected FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
   - query_name: headway_wal_receiver
     query: SELECT early_bytes, bytes_discarded FROM headway.wal_receiver
   - query_name: headway_double_writes

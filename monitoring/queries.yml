@@ -21,7 +21,7 @@ headway_early_send:
     - wait_saved_seconds: {usage: COUNTER, description: How much longer they would have waited without early send}
 
 headway_wal_sender:
-  query: SELECT application_name, pid, early_bytes, buffer_read_bytes, file_read_bytes, (CASE WHEN waiting_for_quorum THEN pg_current_wal_flush_lsn() - sent_lsn ELSE 0 END)::float8 AS held_bytes, (standby_protects_pages IS FALSE AND current_setting('full_page_writes') = 'off')::int AS standby_unprotected FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
+  query: SELECT application_name, pid, early_bytes, buffer_read_bytes, file_read_bytes, (CASE WHEN waiting_for_quorum THEN pg_current_wal_flush_lsn() - sent_lsn ELSE 0 END)::float8 AS held_bytes, (standby_protects_pages IS FALSE AND NOT (pg_control_checkpoint()).full_page_writes)::int AS standby_unprotected FROM headway.wal_senders JOIN pg_stat_replication USING (pid)
   metrics:
     - application_name: {usage: LABEL, description: The client}
     - pid: {usage: LABEL, description: The walsender}

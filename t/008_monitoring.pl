@@ -42,7 +42,7 @@ $archiver->configure('pg_headway.torn_page_protection' => 'double_writes');
 $archiver->start;
 $archiver->query('CREATE ROLE exporter IN ROLE pg_monitor');
 $archiver->backup('base');
-$archiver->wait_until("SELECT current_setting('full_page_writes') = 'off'");
+$archiver->wait_until('SHOW full_page_writes', 'off');
 $archiver->query('CHECKPOINT; CREATE TABLE marker (); SELECT pg_switch_wal()');
 is($archiver->query("SET ROLE exporter; $query_of{headway_recovery}"), 0, 'a primary is no unprotected standby');
 for my $stock (0, 1)

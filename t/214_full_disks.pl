@@ -32,6 +32,18 @@ for my $checkpointing (0, 1)
 	$spread->finish if $spread;
 }
 
+{
+	# The first write extends the file.  The next evicts one of its pages.
+	$primary->safe_psql('copy_50000', 'CREATE TABLE big WITH (fillfactor = 10) AS SELECT generate_series(1, 10000)');
+	my $file = $primary->safe_psql('copy_50000', "SELECT pg_relation_filenode('big')");
+	$primary->inject_fault(path => "base/50002/$file", on => 'write', action => 'ENOSPC', skip => 1);
+	like($primary->error_of('CREATE DATABASE evicting TEMPLATE copy_50000 OID 50002'),
+		qr/ERROR: +could not write blocks .*No space left/, 'CREATE DATABASE fails to evict a page of its own');
+	ok(!-e $primary->data_dir . '/base/50002', 'and gives its space back');
+	is($primary->error_of('CHECKPOINT; DROP DATABASE copy_50000'), '', 'so that checkpoints go on');
+	$primary->clear_faults;
+}
+
 my $standby = $primary->new_standby('standby', disk => { power_cuts => 1 });
 $standby->configure('pg_headway.torn_page_protection' => 'full_pages');
 $standby->start;

@@ -12,6 +12,9 @@
 #define MAX_STAGE_CALLBACKS 16
 
 static bool preloaded = false;
+void		(*headway_correct_control) (struct ControlFileData *control) = NULL;
+
+static void (*previous_stage_hook) (ServerStage stage, struct ControlFileData *control);
 static StageCallback stage_callbacks[MAX_STAGE_CALLBACKS];
 static int	stage_callback_count = 0;
 static bool *stages_passed;		/* in shared memory, for each ServerStage */
@@ -24,10 +27,14 @@ headway_register_stages(StageCallback callback)
 }
 
 static void
-announce_stage(ServerStage stage, const struct ControlFileData *control)
+announce_stage(ServerStage stage, struct ControlFileData *control)
 {
+	if (previous_stage_hook != NULL)
+		previous_stage_hook(stage, control);
 	for (int i = 0; i < stage_callback_count; i++)
 		stage_callbacks[i] (stage, control);
+	if (stage == STAGE_BEFORE_INIT)
+		headway_correct_control(control);
 	stages_passed[stage] = true;
 }
 
@@ -40,8 +47,7 @@ headway_stage_has_passed(ServerStage stage)
 void
 module_init(void)
 {
-	if (server_stage_hook != NULL)
-		headway_register_stages(server_stage_hook);
+	previous_stage_hook = server_stage_hook;
 	server_stage_hook = announce_stage;
 	headway_reserve_memory("pg_headway stages", (void *) &stages_passed, (STAGE_SHUT_DOWN + 1) * sizeof(bool), NULL);
 	preloaded = true;

@@ -30,6 +30,9 @@ extern const char *headway_library_path(void);
 typedef void (*StageCallback) (ServerStage stage, const struct ControlFileData *control);
 extern void headway_register_stages(StageCallback callback);
 
+/* Set by double writes.  It runs last at STAGE_BEFORE_INIT, and may raise minRecoveryPoint. */
+extern void (*headway_correct_control) (struct ControlFileData *control);
+
 /* Whether every callback of that stage has returned.  A stop can cut a start short. */
 extern bool headway_stage_has_passed(ServerStage stage);
 

@@ -68,6 +68,9 @@ typedef struct ModeState
 
 	/* The last attempt to start the log failed. */
 	bool		start_failed;
+
+	/* The server log says that nothing protects pages, and that still holds. */
+	bool		warned_of_tears;
 } ModeState;
 
 extern ModeState *modes;

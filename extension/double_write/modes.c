@@ -22,7 +22,6 @@
 #include "replication/walreceiver.h"
 #include "standbys/standbys.h"
 #include "storage/latch.h"
-#include "utils/guc_tables.h"
 #include "utils/timestamp.h"
 
 #define POSTPONE_US 1000
@@ -89,6 +88,21 @@ pages_are_exposed(void)
 	return modes->recovery_is_over ? !images_cover_replay() : modes->unprotected_until > completed_redo();
 }
 
+/* Pages change with neither images nor the log.  Says so, once for each such period. */
+static void
+warn_of_tears(void)
+{
+	if (modes->warned_of_tears)
+		return;
+	modes->warned_of_tears = true;
+	ereport(WARNING,
+			errmsg("nothing protects pages from being torn by a power cut"),
+			errdetail("The WAL has no full-page images, and double writes are off."),
+			modes->wanted == PROTECTION_OFF ?
+			errhint("Unless the storage never tears a page, set \"pg_headway.torn_page_protection\" to \"double_writes\" or \"full_pages\".") :
+			errhint("Unless the storage never tears a page, turn \"full_page_writes\" on, or set \"pg_headway.torn_page_protection\" to \"double_writes\"."));
+}
+
 /* Starts double writes.  Images may stop once this has succeeded. */
 static bool
 start_log(int elevel)
@@ -99,6 +113,7 @@ start_log(int elevel)
 	if (stages_open_log(Max(completed_redo(), modes->pending_redo), completed_redo(), replay_needs_log(), elevel))
 	{
 		change_mode(exposed ? MODE_EXPOSED : MODE_DOUBLE_WRITES);
+		modes->warned_of_tears = false;
 		if (exposed)
 			copies_lost_until_now();
 		helpers_launch();
@@ -197,6 +212,8 @@ static void
 set_images(bool images, XLogRecPtr lsn)
 {
 	pg_atomic_write_membarrier_u64(&modes->images_since, images ? lsn : NO_IMAGES);
+	if (images)
+		modes->warned_of_tears = false;
 }
 
 /* Takes this process's settings for the server's, and says whether it has reloaded them. */
@@ -311,6 +328,8 @@ modes_update(bool configured)
 	 * ending.
 	 */
 	images = !modes->recovery_is_over || wal_has_images();
+	if (!images && current_mode() == MODE_DIRECT)
+		warn_of_tears();
 	LWLockRelease(double_write_locks.mode);
 	return images;
 }
@@ -346,6 +365,7 @@ modes_protect_replay(int elevel)
 	if (!replay_needs_log())
 	{
 		modes->unprotected_until = wal_position();
+		warn_of_tears();
 		return true;
 	}
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
@@ -469,23 +489,18 @@ at_stage(ServerStage stage, const ControlFileData *control)
 		shut_down();
 }
 
-/* Makes SHOW full_page_writes tell what this server does, as stock's pg_rewind expects. */
-static const char *
-show_full_page_writes(void)
+/* Whether this server's WAL has images, or on a standby would have them after a promotion. */
+bool
+modes_writes_images(void)
 {
-	bool		images = fullPageWrites;
-
-	if (modes != NULL && modes->wanted != PROTECTION_FULL_PAGES)
-		images = modes->recovery_is_over ? wal_has_images() : images_are_wanted();
-	return images ? "on" : "off";
+	if (modes->wanted == PROTECTION_FULL_PAGES)
+		return fullPageWrites;
+	return modes->recovery_is_over ? wal_has_images() : images_are_wanted();
 }
 
 void
 modes_init(void)
 {
-	struct config_bool *setting = (struct config_bool *) find_option("full_page_writes", false, false, ERROR);
-
-	setting->show_hook = show_full_page_writes;
 	headway_register_stages(at_stage);
 	headway_reserve_memory("pg_headway double-write mode", (void *) &modes, sizeof(ModeState), NULL);
 }

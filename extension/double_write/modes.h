@@ -16,6 +16,7 @@ extern void modes_checkpoint_replayed(XLogRecPtr redo);
 extern bool modes_protect_replay(int elevel);
 extern void modes_checkpointing(XLogRecPtr redo);
 extern void modes_checkpointed(void);
+extern bool modes_writes_images(void);
 
 /* helpers.c has the background workers. */
 extern void helpers_launch(void);
@@ -27,7 +28,7 @@ extern bool page_changing(const PageChange *change);
 extern bool before_redo(XLogReaderState *record);
 extern Buffer read_for_redo(XLogReaderState *record, uint8 block_id, ReadBufferMode mode);
 
-/* views.c has headway.double_writes, and the row in headway.status. */
+/* views.c has headway.double_writes, the row in headway.status, and SHOW full_page_writes. */
 extern void double_write_views_init(void);
 
 #endif							/* DOUBLE_WRITE_MODES_H */

@@ -114,12 +114,8 @@ for my $when ('after a failover', 'after a second failover')
 	# repmgr records a promotion up to a second later, and a rejoin goes by its records.
 	$primary->wait_until("SELECT node_name FROM repmgr.nodes WHERE type = 'primary' AND active", $primary->name);
 
-	# repmgr rewinds only from a server that shows full_page_writes as on.
-	$primary->set('pg_headway.torn_page_protection' => 'full_pages');
-	$primary->wait_until('SHOW full_page_writes', 'on');
 	like(repmgr($failed, qw(node rejoin --force-rewind --verbose --config-files=postgresql.conf -d), conninfo($primary)),
 		qr/executing pg_rewind.*NODE REJOIN successful/s, 'the old primary is rewound, and rejoins');
-	$primary->set('pg_headway.torn_page_protection' => 'double_writes');
 	start_daemon($failed);
 	$ledger->stop;
 	nothing_is_lost($when, $ledger, wait_for_primary(2, @nodes), @nodes);

@@ -44,6 +44,8 @@ extern uint64 stages_logged(void);
 extern uint64 stages_log_bytes_used(void);
 extern bool stages_trim_is_due(void);
 extern bool stages_growth_has_failed(void);
+extern bool stages_log_is_too_small(void);
+extern bool stages_are_held_up(void);
 extern int	stages_worthwhile_pages(void);
 extern bool stages_step_gently(int elevel);
 extern bool stages_write_home(uint64 end, int elevel);

@@ -53,6 +53,12 @@ typedef struct Stages
 	Milestone	milestones[MAX_CHUNKS]; /* after the last batch that starts in
 										 * each chunk */
 
+	/* These are for headway.status, and need no lock. */
+	pg_atomic_uint64 held_up;	/* one past the oldest page, when a stage last
+								 * failed */
+	pg_atomic_uint64 filled_after;	/* the completed redo pointer, when the
+									 * log last filled */
+
 	uint64		sorted[FLEXIBLE_ARRAY_MEMBER];	/* for the home lock's holder */
 } Stages;
 
@@ -145,6 +151,22 @@ bool
 stages_growth_has_failed(void)
 {
 	return stages->growth_failed;
+}
+
+/* Whether the log has filled since the checkpoint before the last. */
+bool
+stages_log_is_too_small(void)
+{
+	return pg_atomic_read_u64(&stages->filled_after) >= stages->marker.previous_redo;
+}
+
+/* Whether the oldest staged page waits for a stage that has failed. */
+bool
+stages_are_held_up(void)
+{
+	uint64		oldest = staging_begin();
+
+	return pg_atomic_read_u64(&stages->held_up) == oldest + 1 && oldest < staging_end();
 }
 
 /* Whether a batch fits, and leaves room for write_alone(). */
@@ -351,8 +373,18 @@ run_home_slice(int elevel)
 static bool
 run_and_release(LWLock *lock, bool (*stage) (int elevel), int elevel)
 {
-	bool		done = stage(elevel);
+	volatile bool done = false;
 
+	PG_TRY();
+	{
+		done = stage(elevel);
+	}
+	PG_FINALLY();
+	{
+		if (!done)
+			pg_atomic_write_u64(&stages->held_up, staging_begin() + 1);
+	}
+	PG_END_TRY();
 	LWLockRelease(lock);
 	return done;
 }
@@ -422,6 +454,8 @@ run_trim_stage(int elevel)
 
 	if (!stages->live || stages_log_bytes_used() == 0)
 		return true;
+	if (stages_trim_is_due() || !log_has_room())
+		pg_atomic_write_u64(&stages->filled_after, completed_redo());
 	if (!open_for_reading(&ring, &head, elevel))
 		return false;
 

@@ -21,10 +21,11 @@
 #include "recovery.h"
 #include "wal_scan.h"
 
-/* The log has pages that need the WAL up to the given position. */
+/* Examines the log, whose pages tell how far the WAL must reach. */
 static void
-correct_min_recovery_point(ControlFileData *control, XLogRecPtr needed)
+correct_min_recovery_point(ControlFileData *control)
 {
+	XLogRecPtr	needed = repair_examine(control);
 	bool		crashed_as_primary = control->state == DB_IN_PRODUCTION || control->state == DB_SHUTDOWNING ||
 		control->state == DB_IN_CRASH_RECOVERY;
 	TimeLineID	timeline = Max(control->minRecoveryPointTLI, control->checkPointCopy.ThisTimeLineID);
@@ -40,15 +41,8 @@ correct_min_recovery_point(ControlFileData *control, XLogRecPtr needed)
 	control->minRecoveryPointTLI = timeline;
 }
 
-static void
-at_stage(ServerStage stage, const ControlFileData *control)
-{
-	if (stage == STAGE_BEFORE_INIT)
-		correct_min_recovery_point(unconstify(ControlFileData *, control), repair_examine(control));
-}
-
 void
 consistency_init(void)
 {
-	headway_register_stages(at_stage);
+	headway_correct_control = correct_min_recovery_point;
 }
