@@ -38,4 +38,4 @@ groups:
         for: 30m
         labels: {severity: info}
         annotations:
-          summary: "Subscription {{ $labels.subname }} would gain from its pool, which cannot take most transactions; headway.apply has the causes."
+          summary: "Subscription {{ $labels.subname }} (OID {{ $labels.subid }}) would gain from its pool, which cannot take most transactions; headway.apply has the causes."

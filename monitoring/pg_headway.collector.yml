@@ -80,4 +80,4 @@ queries:
   - query_name: headway_decoding
     query: SELECT slot_name, snapshots_deferred, bytes_avoided, eager_bytes, messages_sent, sends, changes_skipped AS changes_skipped_total FROM headway.decoding
   - query_name: headway_apply
-    query: SELECT subid::text, subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply
+    query: SELECT subid::text, CASE WHEN subid IN (SELECT s.oid FROM pg_subscription s JOIN pg_database d ON d.oid = subdbid WHERE pg_encoding_to_char(encoding) = 'UTF8') THEN subname::text ELSE encode(replace(subname::text, chr(92), repeat(chr(92), 2))::bytea, 'escape') END AS subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply

@@ -58,8 +58,9 @@ headway_decoding:
     - sends: {usage: COUNTER, description: The batches that carried them}
     - changes_skipped_total: {usage: COUNTER, description: Unpublished changes that were not queued}
 
+# A name is in the encoding of its own database, and one label that is not UTF-8 fails a scrape.
 headway_apply:
-  query: SELECT subid::text, subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply
+  query: SELECT subid::text, CASE WHEN subid IN (SELECT s.oid FROM pg_subscription s JOIN pg_database d ON d.oid = subdbid WHERE pg_encoding_to_char(encoding) = 'UTF8') THEN subname::text ELSE encode(replace(subname::text, chr(92), repeat(chr(92), 2))::bytea, 'escape') END AS subname, workers, inline_transactions, parallel_transactions, retries, serial_barrier + serial_oversized + serial_streamed + serial_schema + serial_no_pool + serial_replayed AS serial_transactions FROM headway.apply
   metrics:
     - subid: {usage: LABEL, description: The subscription's OID}
     - subname: {usage: LABEL, description: Its name}

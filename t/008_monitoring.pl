@@ -31,6 +31,26 @@ my $collector = slurp_file('monitoring/pg_headway.collector.yml');
 is_deeply({ $collector =~ /query_name: (\w+)\n +query: (.*)/g }, \%query_of, "sql_exporter's collector has the same queries");
 is_deeply([ sort $collector =~ /metric_name: (\w+)/g ], [ sort keys %metrics ], 'and the same metrics');
 
+# Counters that were released without the suffix keep their names.
+my %released = map { ("headway_$_" => 1) } qw(
+  early_send_commits early_send_standby_wait_seconds early_send_wait_saved_seconds
+  wal_sender_early_bytes wal_sender_buffer_read_bytes wal_sender_file_read_bytes
+  wal_receiver_early_bytes wal_receiver_bytes_discarded
+  double_writes_pages_written double_writes_log_bytes double_writes_log_trims
+  double_writes_staging_waits double_writes_wal_bytes_saved
+  decoding_snapshots_deferred decoding_bytes_avoided decoding_eager_bytes decoding_messages_sent decoding_sends
+  apply_inline_transactions apply_parallel_transactions apply_retries apply_serial_transactions);
+is_deeply([ sort grep { !/_total\z/ } $collector =~ /metric_name: (\w+), type: counter/g ],
+	[ sort keys %released ], 'every other counter ends in _total');
+
+# An exporter fails its whole scrape for a repeated series, or a label that is not UTF-8.
+$cluster->subscribe_under_awkward_names;
+my $labels = join ', ', ($queries =~ /^headway_apply:\n((?: .*\n)+)/m)[0] =~ /- (\w+): \{usage: LABEL/g;
+is($subscriber->query("SET ROLE exporter; SELECT count(DISTINCT ($labels)) FROM ($query_of{headway_apply}) series"),
+	5, 'each subscription has labels of its own');
+is( $subscriber->query("SET ROLE exporter; SELECT subname FROM ($query_of{headway_apply}) series WHERE subname LIKE 'caf%' ORDER BY 1"),
+	qq{caf\\351 "\\\\x\ncaf\xc3\xa9 "\\x}, 'a name is escaped if its database is not in UTF-8');
+
 my @used = map { /(headway_\w+)/g } slurp_file('monitoring/alerts.yml') =~ /expr: (.*)/g;
 cmp_ok(scalar @used, '>', 0, 'there are alerts');
 is_deeply([ grep { !$metrics{$_} } @used ], [], 'on metrics that exist');

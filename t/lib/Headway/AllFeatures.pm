@@ -20,7 +20,7 @@ sub _new_primary
 	$node->init(allows_streaming => 'logical');
 	$node->append_conf('postgresql.conf', slurp_file('t/all_features.conf'))
 	  unless $options{stock};
-	$node->configure(shared_buffers => '2MB', max_wal_size => '32MB');
+	$node->configure(shared_buffers => '2MB', max_wal_size => '32MB', max_logical_replication_workers => 8);
 	$node->start;
 	$node->create_extension unless $options{stock};
 	$node->query('CREATE EXTENSION amcheck; CREATE TABLE long_running (id serial PRIMARY KEY)');
@@ -97,6 +97,25 @@ sub every_feature_runs
 			WHERE active AND feature <> 'parallel_apply'"),
 		'batch_decoded_output double_writes early_send hold_async_senders lazy_snapshots skip_unpublished_changes',
 		"every feature runs $when");
+	return;
+}
+
+# Two more databases get subscriptions of the same two names.  One name has other bytes in each.
+sub subscribe_under_awkward_names
+{
+	my ($self) = @_;
+	my ($primary, undef, $subscriber) = $self->nodes;
+	my $connection = $primary->connstr('postgres') =~ s/'/''/gr;
+	$primary->query('CREATE PUBLICATION nothing');
+	for my $encoding (qw(utf8 latin1))
+	{
+		$subscriber->query("CREATE DATABASE $encoding ENCODING '$encoding' TEMPLATE template0");
+		$subscriber->safe_psql(
+			$encoding, qq{
+			CREATE SUBSCRIPTION subscriber_twin CONNECTION '$connection' PUBLICATION nothing WITH (slot_name = twin_$encoding);
+			CREATE SUBSCRIPTION U&"caf\\00e9 ""\\\\x" CONNECTION '$connection' PUBLICATION nothing WITH (slot_name = cafe_$encoding)});
+	}
+	$subscriber->wait_until('SELECT count(*) = 5 FROM headway.apply');
 	return;
 }
 
