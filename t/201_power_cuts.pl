@@ -35,9 +35,11 @@ my $released = ($ENV{CLUSTER_BUILD} // '') =~ /^\d/;
 my %build = $released ? (install_path => release_prefix($ENV{CLUSTER_BUILD}), preload => 1) : ();
 
 # Leaves a standby at its default mode, unless the run is to show what double writes prevent.
+# It logs hint bits even if its primary does not.
 sub as_standby
 {
 	my ($cluster, $node) = @_;
+	$node->configure(wal_log_hints => 'on');
 	$node->configure('pg_headway.torn_page_protection' => $cluster->{mode} eq 'off' || $released ? $cluster->{mode} : 'full_pages');
 	return $cluster->{standby} = $node;
 }
@@ -306,7 +308,8 @@ sub problems_of_round
 # Of each five seeds, the kind that runs it.
 my @kinds = (
 	[ 'checksums', [ 1, 4 ] ],
-	[ 'no_checksums', [ 2, 3 ], init => { no_data_checksums => 1 }, 'pg_headway.double_write_compression' => 'off' ],
+	[ 'no_checksums', [2], init => { no_data_checksums => 1 }, 'pg_headway.double_write_compression' => 'off' ],
+	[ 'no_hints', [3], init => { no_data_checksums => 1 }, wal_log_hints => 'off' ],
 	[ 'minimal', [0], wal_level => 'minimal', max_wal_senders => 0 ]);
 
 for my $kind (@kinds)

@@ -26,6 +26,10 @@ my $nothing = qr/$/;
 shows($primary, 't', $nothing, 'when all is well');
 
 is($primary->query('SHOW "Full_Page_Writes"'), 'off', 'SHOW says that the WAL has no images');
+command_fails_like(
+	[ "$ENV{STOCK_PREFIX}/bin/pg_rewind", qw(--dry-run --target-pgdata), $primary->data_dir, '--source-server' => $primary->connstr('postgres') ],
+	qr/"full_page_writes" must be enabled in the source/,
+	"so stock's pg_rewind, which needs them, refuses");
 is( $primary->query("SHOW full_page_writes; SELECT setting, current_setting(name), source FROM pg_settings WHERE name = 'full_page_writes'"),
 	"off\non|on|configuration file",
 	'but a tool that copies the configuration gets what was set');
