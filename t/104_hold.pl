@@ -16,6 +16,14 @@ like($primary->query("SELECT active, detail FROM headway.status WHERE feature = 
 $primary->query("SELECT pg_create_logical_replication_slot('$_', 'test_decoding')") for qw(streamed polled for_get for_advance);
 
 $primary->set(synchronous_standby_names => 'sync');
+command_ok(
+	[
+		qw(pg_basebackup -c fast -N -C -S rebuild -D), $primary->backup_dir . '/named',
+		'-d' => $primary->connstr . ' application_name=rebuild'
+	],
+	'a backup with a name and a slot of its own ends without a quorum');
+$primary->wait_until('SELECT NOT bool_or(active) FROM pg_replication_slots');
+$primary->query("SELECT pg_drop_replication_slot('rebuild')");
 my $sync = $primary->add_standby('sync');
 pass('the first standby can be built with pg_basebackup -X stream');
 my $async = $primary->add_standby('async');

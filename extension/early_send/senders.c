@@ -15,6 +15,7 @@
 #include "senders.h"
 #include "storage/ipc.h"
 #include "storage/proc.h"
+#include "utils/backend_status.h"
 #include "utils/guc.h"
 #include "utils/timeout.h"
 
@@ -134,11 +135,40 @@ sender_check_again_in(int milliseconds)
 		enable_timeout_after(timer, milliseconds);
 }
 
-/* Is this the WAL stream of pg_basebackup? */
+/* Has this walsender's client asked for a base backup, over another connection that is still open? */
+static bool
+client_takes_base_backup(void)
+{
+	const PgBackendStatus *own = pgstat_get_beentry_by_proc_number(MyProcNumber);
+	bool		found = false;
+
+	for (int i = 1; i <= pgstat_fetch_stat_numbackends() && !found; i++)
+	{
+		const PgBackendStatus *other = &pgstat_get_local_beentry_by_index(i)->backendStatus;
+
+		found = other->st_backendType == B_WAL_SENDER && other->st_userid == own->st_userid &&
+			strcmp(other->st_appname, own->st_appname) == 0 &&
+			strncmp(other->st_activity_raw, "BASE_BACKUP", strlen("BASE_BACKUP")) == 0;
+	}
+	pgstat_clear_backend_activity_snapshot();
+	return found;
+}
+
+/*
+ * Is this the WAL stream of pg_basebackup?  That begins after its backup has,
+ * so one look is enough.  The names are for when track_activities is off.
+ */
 bool
 sender_serves_base_backup(void)
 {
-	return strcmp(application_name, "pg_basebackup") == 0 ||
-		(MyReplicationSlot != NULL && MyReplicationSlot->data.persistency == RS_TEMPORARY &&
-		 strncmp(NameStr(MyReplicationSlot->data.name), "pg_basebackup_", strlen("pg_basebackup_")) == 0);
+	static bool is_known = false;
+	static bool serves;
+
+	if (!is_known)
+		serves = strcmp(application_name, "pg_basebackup") == 0 ||
+			(MyReplicationSlot != NULL && MyReplicationSlot->data.persistency == RS_TEMPORARY &&
+			 strncmp(NameStr(MyReplicationSlot->data.name), "pg_basebackup_", strlen("pg_basebackup_")) == 0) ||
+			client_takes_base_backup();
+	is_known = true;
+	return serves;
 }
