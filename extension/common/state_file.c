@@ -254,18 +254,23 @@ state_file_retire(const StateKind *kind, int elevel)
 }
 
 bool
+reserve_file(const char *path, off_t size, int elevel)
+{
+	int			fd = BasicOpenFile(path, O_WRONLY | O_CREAT | PG_BINARY);
+
+	if (fd < 0)
+		return report_file_failure(elevel, "create", path);
+	errno = posix_fallocate(fd, 0, size);
+	return close_after(fd, errno == 0) || report_file_failure(elevel, "allocate space for", path);
+}
+
+bool
 state_file_reserve(const StateKind *kind, int elevel)
 {
 	char		path[MAXPGPATH];
-	int			fd;
 
-	if (!is_missing(state_file_path(kind, path)))
-		return true;
-	fd = BasicOpenFile(spare_path(place_of(kind), kind, path), O_WRONLY | O_CREAT | PG_BINARY);
-	if (fd < 0)
-		return report_file_failure(elevel, "create", path);
-	errno = posix_fallocate(fd, 0, STATE_SECTOR_SIZE);
-	return close_after(fd, errno == 0) || report_file_failure(elevel, "allocate space for", path);
+	return !is_missing(state_file_path(kind, path)) ||
+		reserve_file(spare_path(place_of(kind), kind, path), STATE_SECTOR_SIZE, elevel);
 }
 
 /* Calls visit with a kind, of a name alone, for each required file or guard in the directory. */

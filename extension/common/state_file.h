@@ -45,6 +45,9 @@ extern bool state_file_retire(const StateKind *kind, int elevel);
 /* Takes the space that creating the file will need, unless it is kept already. */
 extern bool state_file_reserve(const StateKind *kind, int elevel);
 
+/* For any file: makes it if need be, and takes space for so many bytes. */
+extern bool reserve_file(const char *path, off_t size, int elevel);
+
 /* For any file: says "could not ACTION file", with errno and a hint.  Returns false. */
 extern bool report_file_failure(int elevel, const char *action, const char *path);
 

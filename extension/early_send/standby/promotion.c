@@ -43,10 +43,8 @@ promotion_at_end_of_wal(bool ends)
 	wal = standby_wal();
 	if (!has_tail(&wal))
 		return false;
-
-	/* This warns if the files were damaged since the start. */
 	if (ends)
-		tail_read_range(&wal.tail);
+		tail_check_bytes(&wal.tail);
 	survey_wal();
 	wal = standby_wal();
 	if (!wal.tail_counts)

@@ -104,6 +104,7 @@ extern void limit_remove(void);
 
 /* tail.c: the files that hold the tail */
 extern bool tail_read_range(Tail *tail);
+extern void tail_check_bytes(const Tail *tail);
 extern bool tail_reserve(void);
 extern bool tail_open(WalFile *file);
 extern void tail_extend(XLogRecPtr to);

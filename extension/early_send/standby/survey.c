@@ -111,6 +111,7 @@ set_aside_at_start(const ControlFileData *control)
 	LimitVerdict limit = limit_read(&wal);
 
 	range_is_unknown = !tail_read_range(&wal.tail);
+	tail_check_bytes(&wal.tail);
 	if (limit == LIMIT_ABSENT && !has_tail(&wal) && !range_is_unknown)
 		return false;
 	if (limit == LIMIT_UNKNOWN)

@@ -81,13 +81,6 @@ tail_read_range(Tail *tail)
 	{
 		range.start, range.end, range.timeline
 	};
-	if (verdict == STATE_VALID && !EQ_CRC32C(describe(tail).crc, range.crc))
-		ereport(WARNING,
-				errcode(ERRCODE_DATA_CORRUPTED),
-				errmsg("file \"%s\" is damaged or missing", BYTES_PATH),
-				errdetail("It held the unconfirmed WAL from %X/%X to %X/%X, which may have acknowledged commits. Only its whole records are kept.",
-						  LSN_FORMAT_ARGS(range.start), LSN_FORMAT_ARGS(range.end)),
-				errhint("Let this standby reconnect to its primary. In a failover, prefer a standby that has that WAL."));
 	if (verdict == STATE_VALID || (verdict == STATE_MISSING && !state_file_is_guarded(&range_kind)))
 		return true;
 	ereport(WARNING,
@@ -98,18 +91,26 @@ tail_read_range(Tail *tail)
 	return false;
 }
 
+/* Warns if the bytes are not those that were set aside. */
+void
+tail_check_bytes(const Tail *tail)
+{
+	RangeFile	range;
+
+	if (state_file_read(&range_kind, &range) == STATE_VALID && !EQ_CRC32C(describe(tail).crc, range.crc))
+		ereport(WARNING,
+				errcode(ERRCODE_DATA_CORRUPTED),
+				errmsg("file \"%s\" is damaged or missing", BYTES_PATH),
+				errdetail("It held the unconfirmed WAL from %X/%X to %X/%X, which may have acknowledged commits. Only its whole records are kept.",
+						  LSN_FORMAT_ARGS(range.start), LSN_FORMAT_ARGS(range.end)),
+				errhint("Let this standby reconnect to its primary. In a failover, prefer a standby that has that WAL."));
+}
+
 /* Takes the space for any tail, so that setting one aside needs none.  Logs a failure. */
 bool
 tail_reserve(void)
 {
-	int			fd = BasicOpenFile(BYTES_PATH, O_RDWR | O_CREAT | PG_BINARY);
-
-	if (fd < 0)
-		return report_file_failure(LOG, "create", BYTES_PATH);
-	errno = posix_fallocate(fd, 0, wal_segment_size);
-	if (!close_after(fd, errno == 0))
-		return report_file_failure(LOG, "allocate space for", BYTES_PATH);
-	return state_file_reserve(&range_kind, LOG);
+	return reserve_file(BYTES_PATH, wal_segment_size, LOG) && state_file_reserve(&range_kind, LOG);
 }
 
 /* Stores the range with this end, and shares it.  An end before its start drops the tail. */
