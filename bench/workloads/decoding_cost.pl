@@ -134,4 +134,34 @@ workload(
 		return { 'quiet us each' => sum(@quiet), 'busy us each' => $busy };
 	});
 
+# The subscriber is not synchronous, so its walsender naps between its database's commits.
+workload(
+	name => 'nap_latency',
+	title => 'from an insert to its arrival at a subscriber that is caught up, while another database commits every 2 ms',
+	disk => {},
+	lower_is_better => 1,
+	metrics => [ 'median ms', 'p99 ms' ],
+	variants => [qw(stock on)],
+	targets => [ { variant => 'on', over => 'stock', at_least => 1 } ],
+	setup => sub ($run) {
+		my ($node, $subscriber) = (new_decoding_server($run), $run->{subscriber} = $run->node('subscriber'));
+		$node->query('CREATE EXTENSION dblink; ALTER TABLE t ADD made timestamptz DEFAULT clock_timestamp(); CREATE DATABASE busy TEMPLATE postgres');
+		$subscriber->init;
+		$subscriber->configure(wal_retrieve_retry_interval => '100ms');
+		$subscriber->start;
+		$subscriber->query('CREATE TABLE t (id int, body text, made timestamptz, arrived timestamptz DEFAULT clock_timestamp())');
+		$subscriber->subscribe($node, 'everything');
+	},
+	measure => sub ($run, $variant) {
+		my ($node, $subscriber, $rows) = (switch_build($run, $variant), $run->{subscriber}, 200);
+		$subscriber->query('TRUNCATE t');
+		$node->wait_until('SELECT state FROM pg_stat_replication', 'streaming');
+		$node->query("SELECT dblink_connect(\$c\$" . $node->connstr('busy') . '$c$);'
+			  . each_number($rows, ("SELECT dblink_exec('INSERT INTO t VALUES (1)'), pg_sleep(0.002)") x 10, 'INSERT INTO t VALUES (%s)'));
+		$subscriber->wait_until('SELECT count(*) FROM t', $rows);
+		expect_equal('there were naps', $node->counter('decoding', 'naps') > 0, 1) if $variant eq 'on';
+		return { map { $_->[0] => $subscriber->query("SELECT extract(epoch FROM percentile_disc($_->[1]) WITHIN GROUP (ORDER BY arrived - made)) * 1000 FROM t") }
+			  [ 'median ms', 0.5 ], [ 'p99 ms', 0.99 ] };
+	});
+
 1;
