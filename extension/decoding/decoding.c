@@ -1,6 +1,6 @@
 /*
  * decoding.c
- *		The settings and status rows of logical decoding, and core's hooks,
+ *		The settings of logical decoding, and core's hooks,
  *		which lead to its three parts.  README.md tells how each works.
  *
  * snapshots/	lazy snapshots
@@ -11,20 +11,43 @@
 
 #include "headway.h"
 
-#include "access/xlog.h"
 #include "filter/filter.h"
 #include "miscadmin.h"
 #include "output/output.h"
 #include "replication/walsender.h"
 #include "slot_counters.h"
 #include "snapshots/lazy_snapshots.h"
+#include "status_rows.h"
 #include "utils/guc.h"
 #include "utils/wait_event.h"
+
+/* A role, a database or a connection may have settings of its own. */
+static void
+assign_lazy_snapshots(bool is_on, void *extra)
+{
+	slot_note_reader(LACKS_LAZY_SNAPSHOTS, !is_on);
+}
+
+static void
+assign_batched_output(bool is_on, void *extra)
+{
+	slot_note_reader(LACKS_BATCHED_OUTPUT, !is_on);
+}
+
+static void
+assign_filter(bool is_on, void *extra)
+{
+	slot_note_reader(LACKS_FILTER, !is_on);
+}
 
 static void
 start_decoding(SnapBuild *builder)
 {
 	slot_counters_attach(builder->in_slot_creation);
+	slot_note_reader(READS_BY_SQL, !am_walsender && !builder->in_slot_creation);
+	assign_lazy_snapshots(lazy_snapshots, NULL);
+	assign_batched_output(batch_decoded_output, NULL);
+	assign_filter(skip_unpublished_changes, NULL);
 	decoder_start(builder);
 	filter_start(builder);
 }
@@ -71,63 +94,23 @@ static const OutputHooks walsender_hooks = {
 	.logged = naps_note_record,
 };
 
-/* Returns whether this server can decode, and otherwise says why not. */
-static bool
-can_decode(StringInfo detail)
-{
-	if (wal_level < WAL_LEVEL_LOGICAL)
-		appendStringInfoString(detail, "This server does no logical decoding. Set \"wal_level\" to \"logical\" and restart it.");
-	else if (max_replication_slots == 0)
-		appendStringInfoString(detail, "This server does no logical decoding. Raise \"max_replication_slots\" and restart it.");
-	else if (RecoveryInProgress() && GetActiveWalLevelOnStandby() < WAL_LEVEL_LOGICAL)
-		appendStringInfoString(detail, "This standby cannot do logical decoding. Set \"wal_level\" to \"logical\" on the primary and restart that.");
-	return detail->len == 0;
-}
-
-static bool
-report_lazy_snapshots(StringInfo detail)
-{
-	return lazy_snapshots && can_decode(detail);
-}
-
-static bool
-report_batched_output(StringInfo detail)
-{
-	if (!batch_decoded_output || !can_decode(detail))
-		return false;
-
-	if (max_wal_senders == 0)
-		appendStringInfoString(detail, "This server has no walsenders. Raise \"max_wal_senders\" and restart it.");
-	return max_wal_senders > 0;
-}
-
-static bool
-report_filter(StringInfo detail)
-{
-	if (!skip_unpublished_changes || !can_decode(detail))
-		return false;
-
-	filter_name_unserved_slots(detail);
-	return true;
-}
-
 void
 decoding_init(void)
 {
 	DefineCustomBoolVariable("pg_headway.lazy_snapshots",
 							 "Keeps the cost of logical decoding linear in the number of catalog changes.",
 							 "An open transaction gets a new catalog snapshot only when it needs one.",
-							 &lazy_snapshots, false, PGC_SUSET, 0, NULL, NULL, NULL);
+							 &lazy_snapshots, false, PGC_SUSET, 0, NULL, assign_lazy_snapshots, NULL);
 
 	DefineCustomBoolVariable("pg_headway.batch_decoded_output",
 							 "Lets logical walsenders send many messages at once, and wake less often for other databases.",
 							 "Messages gather only while more WAL is ready to be decoded.",
-							 &batch_decoded_output, false, PGC_SUSET, 0, NULL, NULL, NULL);
+							 &batch_decoded_output, false, PGC_SUSET, 0, NULL, assign_batched_output, NULL);
 
 	DefineCustomBoolVariable("pg_headway.skip_unpublished_changes",
 							 "Keeps logical decoding from queuing changes that pgoutput will not send.",
 							 "It acts on transactions that have grown large.",
-							 &skip_unpublished_changes, false, PGC_SUSET, 0, NULL, NULL, NULL);
+							 &skip_unpublished_changes, false, PGC_SUSET, 0, NULL, assign_filter, NULL);
 
 	headway_require_free_hooks(output_hooks, "the output of logical walsenders");
 	output_hooks = &walsender_hooks;
@@ -136,7 +119,5 @@ decoding_init(void)
 
 	slot_counters_init();
 	naps_init();
-	headway_register_status("lazy_snapshots", "pg_headway.lazy_snapshots", report_lazy_snapshots);
-	headway_register_status("batch_decoded_output", "pg_headway.batch_decoded_output", report_batched_output);
-	headway_register_status("skip_unpublished_changes", "pg_headway.skip_unpublished_changes", report_filter);
+	decoding_status_init();
 }

@@ -7,17 +7,27 @@
 
 #include "headway.h"
 
-#include "replication/slot.h"
 #include "slot_counters.h"
 #include "utils/timestamp.h"
+
+typedef struct Owner
+{
+	NameData	name;
+	bool		traits[READER_TRAITS];
+} Owner;
 
 /*
  * Both are indexed like the slots.  A slot's place passes to another when it is
  * dropped, so the name, under ReplicationSlotControlLock, tells whose they are.
- * One more set of counters, after the slots', has the sums of the former owners.
  */
 static Counter *counters;
-static NameData *owners;
+static Owner *owners;
+
+/*
+ * The place after the slots' has the sums of the former owners.  It also serves any
+ * slot that core keeps beyond "max_replication_slots", for its own use.
+ */
+#define COMMON_PLACE max_replication_slots
 
 PG_FUNCTION_INFO_V1(headway_decoding);
 PG_FUNCTION_INFO_V1(headway_decoding_totals);
@@ -25,54 +35,63 @@ PG_FUNCTION_INFO_V1(headway_decoding_totals);
 void
 slot_counters_init(void)
 {
-	int			slots = Max(max_replication_slots, 1);
-
-	headway_reserve_counters("pg_headway decoding", &counters, (slots + 1) * COUNTERS_PER_SLOT);
-	headway_reserve_memory("pg_headway decoding slots", (void *) &owners, mul_size(slots, sizeof(NameData)), NULL);
+	headway_reserve_counters("pg_headway decoding", &counters, (COMMON_PLACE + 1) * COUNTERS_PER_SLOT);
+	headway_reserve_memory("pg_headway decoding slots", (void *) &owners, mul_size(COMMON_PLACE + 1, sizeof(Owner)), NULL);
 }
 
 static inline int
-place_of(ReplicationSlot *slot)
+place_of(const ReplicationSlot *slot)
 {
-	ptrdiff_t	place = slot - ReplicationSlotCtl->replication_slots;
-
-	if (unlikely(place < 0 || place >= max_replication_slots))
-		elog(ERROR, "replication slot lies beyond \"max_replication_slots\"");
-	return (int) place;
+	Assert(slot != NULL);
+	return (int) Min(slot - ReplicationSlotCtl->replication_slots, COMMON_PLACE);
 }
 
-static Counter *
-counters_of(ReplicationSlot *slot)
+static inline Counter *
+counters_at(int place)
 {
-	return &counters[(Size) place_of(slot) * COUNTERS_PER_SLOT];
+	return &counters[(Size) place * COUNTERS_PER_SLOT];
 }
 
 static bool
-owns_counters(ReplicationSlot *slot)
+owns_counters(const ReplicationSlot *slot)
 {
-	return strcmp(NameStr(owners[place_of(slot)]), NameStr(slot->data.name)) == 0;
+	return strcmp(NameStr(owners[place_of(slot)].name), NameStr(slot->data.name)) == 0;
 }
 
 /* Takes the counters over from zero, unless they are this slot's already. */
 void
 slot_counters_attach(bool slot_is_new)
 {
-	if (!slot_is_new && owns_counters(MyReplicationSlot))
+	int			place = place_of(MyReplicationSlot);
+
+	if (place == COMMON_PLACE || (!slot_is_new && owns_counters(MyReplicationSlot)))
 		return;
 
 	LWLockAcquire(ReplicationSlotControlLock, LW_EXCLUSIVE);
-	owners[place_of(MyReplicationSlot)] = MyReplicationSlot->data.name;
+	owners[place].name = MyReplicationSlot->data.name;
 	for (int i = 0; i < COUNTERS_PER_SLOT; i++)
-		counter_add(&counters[(Size) max_replication_slots * COUNTERS_PER_SLOT + i],
-					pg_atomic_read_u64(&counters_of(MyReplicationSlot)[i]));
-	counters_zero(counters_of(MyReplicationSlot), COUNTERS_PER_SLOT);
+		counter_add(&counters_at(COMMON_PLACE)[i], pg_atomic_read_u64(&counters_at(place)[i]));
+	counters_zero(counters_at(place), COUNTERS_PER_SLOT);
 	LWLockRelease(ReplicationSlotControlLock);
 }
 
 void
 slot_count(SlotCounter counter, uint64 amount)
 {
-	counter_add(&counters_of(MyReplicationSlot)[counter], amount);
+	counter_add(&counters_at(place_of(MyReplicationSlot))[counter], amount);
+}
+
+void
+slot_note_reader(ReaderTrait trait, bool holds)
+{
+	if (MyReplicationSlot != NULL)
+		owners[place_of(MyReplicationSlot)].traits[trait] = holds;
+}
+
+bool
+slot_reader_has(const ReplicationSlot *slot, ReaderTrait trait)
+{
+	return owns_counters(slot) && owners[place_of(slot)].traits[trait];
 }
 
 /* Adds a row, which starts with the slot's name if there is one. */
@@ -117,7 +136,7 @@ headway_decoding(PG_FUNCTION_ARGS)
 		if (!slot->in_use || !SlotIsLogical(slot))
 			continue;
 		if (owns_counters(slot))
-			add_counts(counts, counters_of(slot));
+			add_counts(counts, counters_at(i));
 		put_counts(fcinfo, &slot->data.name, counts);
 	}
 	LWLockRelease(ReplicationSlotControlLock);
@@ -133,8 +152,8 @@ headway_decoding_totals(PG_FUNCTION_ARGS)
 	headway_begin_rows(fcinfo);
 
 	LWLockAcquire(ReplicationSlotControlLock, LW_SHARED);
-	for (int i = 0; i <= max_replication_slots; i++)
-		add_counts(counts, &counters[(Size) i * COUNTERS_PER_SLOT]);
+	for (int i = 0; i <= COMMON_PLACE; i++)
+		add_counts(counts, counters_at(i));
 	LWLockRelease(ReplicationSlotControlLock);
 
 	put_counts(fcinfo, NULL, counts);

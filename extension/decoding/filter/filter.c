@@ -52,6 +52,7 @@ typedef struct LargeTransaction
 	Run		   *latest_run;
 	Row			open_row;
 	XLogRecPtr	first_skipped;
+	XLogRecPtr	last_skipped;
 
 	uint64		ddl_count;		/* grows when its verdicts may no longer hold */
 	uint32		invalidations_seen;
@@ -87,8 +88,8 @@ bool		skip_unpublished_changes = false;
 /* That of the decoding under way, or NULL if it cannot be filtered. */
 static Filter *filter = NULL;
 
-static bool
-serves(const ReplicationSlot *slot)
+bool
+filter_serves(const ReplicationSlot *slot)
 {
 	return strcmp(NameStr(slot->data.plugin), "pgoutput") == 0;
 }
@@ -105,7 +106,7 @@ void
 filter_start(SnapBuild *builder)
 {
 	filter = NULL;
-	if (builder->in_slot_creation || !serves(MyReplicationSlot))
+	if (builder->in_slot_creation || !filter_serves(MyReplicationSlot))
 		return;
 
 	filter = MemoryContextAllocZero(builder->context, sizeof(Filter));
@@ -377,6 +378,7 @@ admit_row_record(LargeTransaction *large, ReorderBufferTXN *txn, const RowRecord
 		return true;
 
 	slot_count(CHANGES_SKIPPED, record->changes);
+	large->last_skipped = lsn;
 	if (record->ends_row)
 	{
 		run->last = row.start;
@@ -406,7 +408,7 @@ resolve_doubt(LargeTransaction *large, ReorderBufferTXN *txn)
 		return;
 
 	filter->rereading = true;
-	reread_transaction(decoding_context(), txn, large->first_skipped, was_skipped, large);
+	reread_transaction(decoding_context(), txn, large->first_skipped, large->last_skipped, was_skipped, large);
 	filter->rereading = false;
 }
 
@@ -525,22 +527,4 @@ filter_note_catalog_commit(TransactionId xid)
 	while ((large = hash_seq_search(&scan)) != NULL)
 		if (large->xid != xid)
 			note_others_ddl(large, commit.msgs, commit.nmsgs);
-}
-
-/* For headway.status: names the logical slots that gain nothing from the setting. */
-void
-filter_name_unserved_slots(StringInfo detail)
-{
-	LWLockAcquire(ReplicationSlotControlLock, LW_SHARED);
-	for (int i = 0; i < max_replication_slots; i++)
-	{
-		ReplicationSlot *slot = &ReplicationSlotCtl->replication_slots[i];
-
-		if (slot->in_use && SlotIsLogical(slot) && !serves(slot))
-			appendStringInfo(detail, "%s%s", detail->len == 0 ? "These slots do not use pgoutput, and queue all changes: " : ", ",
-							 NameStr(slot->data.name));
-	}
-	LWLockRelease(ReplicationSlotControlLock);
-	if (detail->len > 0)
-		appendStringInfoChar(detail, '.');
 }

@@ -11,14 +11,14 @@
 #ifndef DECODING_FILTER_H
 #define DECODING_FILTER_H
 
-#include "lib/stringinfo.h"
+#include "replication/slot.h"
 #include "replication/snapbuild.h"
 
 extern bool skip_unpublished_changes;
 
+extern bool filter_serves(const ReplicationSlot *slot);
 extern void filter_start(SnapBuild *builder);
 extern bool filter_admits(TransactionId xid, XLogRecPtr lsn);
 extern void filter_note_catalog_commit(TransactionId xid);
-extern void filter_name_unserved_slots(StringInfo detail);
 
 #endif							/* DECODING_FILTER_H */

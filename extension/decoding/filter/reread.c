@@ -17,11 +17,12 @@
 
 #define RECORDS_BETWEEN_SIGNS_OF_LIFE 1024
 
-/* A pass over the WAL up to the record that is being decoded. */
+/* A pass over WAL that lies before the record which is being decoded. */
 typedef struct Pass
 {
 	LogicalDecodingContext *ctx;
 	ReorderBufferTXN *txn;
+	XLogRecPtr	last;			/* no record that starts later is visited */
 	XLogReaderState *reader;
 	uint64		records;
 
@@ -56,7 +57,7 @@ next_record(Pass *pass, RowRecord *record)
 			ereport(ERROR,
 					errcode(ERRCODE_DATA_CORRUPTED),
 					errmsg("could not read the WAL of transaction %u again: %s", pass->txn->xid, problem ? problem : "it ends"));
-		if (pass->reader->ReadRecPtr >= pass->ctx->reader->ReadRecPtr)
+		if (pass->reader->ReadRecPtr > pass->last)
 			break;
 
 		CHECK_FOR_INTERRUPTS();
@@ -119,7 +120,7 @@ queue_if_of_open_row(Pass *pass, const RowRecord *record)
 void
 reread_open_row(LogicalDecodingContext *ctx, ReorderBufferTXN *txn, const Row *row)
 {
-	Pass		pass = {ctx, txn,.row = *row,.holder = row->xid};
+	Pass		pass = {ctx, txn, ctx->reader->ReadRecPtr - 1,.row = *row,.holder = row->xid};
 
 	run_pass(&pass, row->start, queue_if_of_open_row);
 }
@@ -156,23 +157,23 @@ invent_subtransaction(ReorderBuffer *rb, ReorderBufferTXN *txn, XLogRecPtr lsn)
 
 /*
  * Queues all that has been skipped of a transaction that is now committed or
- * prepared, and has not been streamed.  "from" is where the first such row starts.
+ * prepared, and has not been streamed.  The skipped records start from "first" to "last".
  *
  * A queue can only be appended to.  So the rows get a subtransaction of their own,
  * which the replay merges with the others by position.  Only a stream would show
  * its xid, so nothing is streamed meanwhile.
  */
 void
-reread_transaction(LogicalDecodingContext *ctx, ReorderBufferTXN *txn, XLogRecPtr from,
+reread_transaction(LogicalDecodingContext *ctx, ReorderBufferTXN *txn, XLogRecPtr first, XLogRecPtr last,
 				   WasSkipped was_skipped, void *argument)
 {
-	Pass		pass = {ctx, txn,.was_skipped = was_skipped,.argument = argument};
+	Pass		pass = {ctx, txn, last,.was_skipped = was_skipped,.argument = argument};
 	bool		streaming = ctx->streaming;
 
 	Assert(!rbtxn_is_streamed(txn));
 
-	pass.holder = invent_subtransaction(ctx->reorder, txn, from);
+	pass.holder = invent_subtransaction(ctx->reorder, txn, first);
 	ctx->streaming = false;
-	run_pass(&pass, from, queue_if_skipped);
+	run_pass(&pass, first, queue_if_skipped);
 	ctx->streaming = streaming;
 }

@@ -12,7 +12,7 @@
 typedef bool (*WasSkipped) (void *argument, const RowClass *class, XLogRecPtr start);
 
 extern void reread_open_row(LogicalDecodingContext *ctx, ReorderBufferTXN *txn, const Row *row);
-extern void reread_transaction(LogicalDecodingContext *ctx, ReorderBufferTXN *txn, XLogRecPtr from,
+extern void reread_transaction(LogicalDecodingContext *ctx, ReorderBufferTXN *txn, XLogRecPtr first, XLogRecPtr last,
 							   WasSkipped was_skipped, void *argument);
 
 #endif							/* FILTER_REREAD_H */

@@ -13,8 +13,11 @@
 #include "access/table.h"
 #include "access/xact.h"
 #include "catalog/dependency.h"
+#include "catalog/pg_am.h"
+#include "catalog/pg_amproc.h"
 #include "catalog/pg_depend.h"
 #include "catalog/pg_inherits.h"
+#include "catalog/pg_opclass.h"
 #include "catalog/pg_publication.h"
 #include "catalog/pg_publication_namespace.h"
 #include "catalog/pg_publication_rel.h"
@@ -59,6 +62,15 @@ static const CatalogPath paths[] = {
 	[PUBLICATIONS_OF_TABLE] = {PublicationRelRelationId, PublicationRelPrrelidPrpubidIndexId, {Anum_pg_publication_rel_prrelid}},
 	[PUBLICATIONS_OF_SCHEMA] = {PublicationNamespaceRelationId, PublicationNamespacePnnspidPnpubidIndexId, {Anum_pg_publication_namespace_pnnspid}},
 	[SCHEMAS_OF_PUBLICATION] = {PublicationNamespaceRelationId, PublicationNamespacePnnspidPnpubidIndexId, {Anum_pg_publication_namespace_pnpubid}},
+};
+
+/* What core reads, besides pg_class, to open those for the first time. */
+static const CatalogPath relcache_paths[] = {
+	{AttributeRelationId, AttributeRelidNumIndexId},
+	{IndexRelationId, IndexRelidIndexId},
+	{AccessMethodRelationId, AmOidIndexId},
+	{OperatorClassRelationId, OpclassOidIndexId},
+	{AccessMethodProcedureRelationId, AccessMethodProcedureIndexId},
 };
 
 /*
@@ -187,7 +199,11 @@ sent_of_table(Inquiry *inquiry, Form_pg_class table)
 {
 	uint32		sent = 0;
 
-	if (table == NULL)
+	/*
+	 * Another access method may follow its TOAST chunks with a record that
+	 * rows.c does not know.  The next row would then be skipped with them.
+	 */
+	if (table == NULL || table->relam != HEAP_TABLE_AM_OID)
 		return ROW_ANY;
 	if (OidIsValid(table->relrewrite) || table->relkind == RELKIND_MATVIEW)
 		return 0;
@@ -235,12 +251,12 @@ sent_of_file(Inquiry *inquiry, RelFileLocator file)
  * this walsender.  Returns whether all are free.
  */
 static bool
-lock_catalogs(void)
+lock_catalogs(const CatalogPath *list, int count)
 {
-	for (int i = 0; i < lengthof(paths); i++)
+	for (int i = 0; i < count; i++)
 	{
-		if (!ConditionalLockRelationOid(paths[i].catalog, AccessShareLock) ||
-			!ConditionalLockRelationOid(paths[i].index, AccessShareLock))
+		if (!ConditionalLockRelationOid(list[i].catalog, AccessShareLock) ||
+			!ConditionalLockRelationOid(list[i].index, AccessShareLock))
 			return false;
 	}
 	return true;
@@ -268,7 +284,7 @@ inquire(Inquiry *inquiry, const PGOutputData *plugin, ReorderBufferTXN *txn, Ver
 		else
 			StartTransactionCommand();
 		MemoryContextSwitchTo(caller);
-		asked = lock_catalogs();
+		asked = lock_catalogs(paths, lengthof(paths)) && lock_catalogs(relcache_paths, lengthof(relcache_paths));
 		if (asked)
 		{
 			find_subscribed(inquiry, plugin->publication_names);

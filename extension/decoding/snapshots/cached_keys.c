@@ -43,9 +43,9 @@ typedef struct CachedKeys
  * known to do no more than mark their caches.
  */
 bool
-plugin_ignores_repeats(void)
+plugin_ignores_repeats(const ReplicationSlot *slot)
 {
-	const char *plugin = NameStr(MyReplicationSlot->data.plugin);
+	const char *plugin = NameStr(slot->data.plugin);
 
 	return strcmp(plugin, "pgoutput") == 0 || strcmp(plugin, "test_decoding") == 0 ||
 		strcmp(plugin, "wal2json") == 0;
@@ -98,7 +98,7 @@ cached_keys_restart(Decoder *decoder, LogPosition start)
 
 	if (cached == NULL)
 	{
-		if (!plugin_ignores_repeats())
+		if (!plugin_ignores_repeats(MyReplicationSlot))
 			return;
 		cached = decoder->cached_keys = MemoryContextAllocZero(decoder->builder->context, sizeof(CachedKeys));
 	}

@@ -106,7 +106,7 @@ extern uint32 replay_clean_caches(ReorderBuffer *rb, ReorderBufferTXN *txn, bool
 extern const ChunkStore log_files;
 
 /* cached_keys.c */
-extern bool plugin_ignores_repeats(void);
+extern bool plugin_ignores_repeats(const ReplicationSlot *slot);
 extern void cached_keys_add(Decoder *decoder, MessageKey key);
 extern void cached_keys_resume(Decoder *decoder);
 extern void cached_keys_restart(Decoder *decoder, LogPosition start);

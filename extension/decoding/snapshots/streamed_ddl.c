@@ -160,7 +160,7 @@ streamed_ddl_clean_caches(Decoder *decoder, ReorderBufferTXN *txn)
 
 	/* Only a block of a transaction in progress will have a successor. */
 	if (!lazy_snapshots || !XLogRecPtrIsInvalid(txn->end_lsn) || txn->ninvalidations < MANY_MESSAGES ||
-		!plugin_ignores_repeats())
+		!plugin_ignores_repeats(MyReplicationSlot))
 		return 0;
 
 	if (ddl == NULL)
