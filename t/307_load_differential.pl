@@ -75,14 +75,13 @@ sub same_as_stock ($case, $slot, $name, %way)
 }
 
 # A prepared transaction that was rolled back is sent until its replay reads a catalog,
-# which stock does sooner.  Both can fail on a savepoint's rows in a table that it made.
+# which stock does sooner.
 sub compare_two_phase ($case)
 {
 	return same_as_stock($case, 'two_phase', 'two-phase') unless $case->{history}->rolls_back_prepared;
 
-	my $off = eval { rows($case->{two_phase}, digest => 1, skip => 'off', lazy => 'off') };
-	die $@ unless $off || $@ =~ /could not map filenumber/;
-	same_rows(rows($case->{two_phase}, digest => 1), $off, "seed $case->{seed}: two-phase, as with the settings off") if $off;
+	my $off = rows($case->{two_phase}, digest => 1, skip => 'off', lazy => 'off');
+	same_rows(rows($case->{two_phase}, digest => 1), $off, "seed $case->{seed}: two-phase, as with the settings off");
 	return;
 }
 

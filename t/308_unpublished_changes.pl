@@ -114,6 +114,12 @@ sends('a table that moves once a rollback has unlocked it',
 	join(';', load('shown'), 'SAVEPOINT s', load(), 'ROLLBACK TO s', meanwhile('ALTER TABLE hidden SET SCHEMA open'), load('open.hidden')),
 	inserts => 2 * $rows);
 
+{
+	my (undef, $skipped) = play('another access method', 'CREATE ACCESS METHOD other TYPE TABLE HANDLER heap_tableam_handler;
+		CREATE TABLE closed.new (id int) USING other;' . load('closed.new'));
+	is($skipped, 0, 'the rows of another access method are kept');
+}
+
 # Once pgoutput has cached that a table is published, it also sends the earlier rows.
 my $cache_it = meanwhile('INSERT INTO hidden VALUES (0)');
 my $publish = meanwhile('ALTER PUBLICATION p ADD TABLE hidden');
@@ -124,6 +130,31 @@ sends('published meanwhile, and not cached', join(';', load(), $publish, load())
 sends('published before a PREPARE', join(';', load(), $publish, $cache_it), reread => 1, two_phase => 1, end => "PREPARE TRANSACTION 'g'; COMMIT PREPARED 'g'");
 sends('published after a PREPARE', load(), reread => 1, end => "PREPARE TRANSACTION 'g'; $publish; $cache_it; COMMIT PREPARED 'g'");
 sends('published before anything is streamed', join(';', load(), $publish, $cache_it), reread => 1, stream => 1, memory => '64MB');
+
+{
+	start_afresh();
+	$node->query(join ';', 'BEGIN', load(), $publish, "SELECT count(pg_logical_emit_message(false, '', repeat('x', 1e5::int))) FROM generate_series(1, 100)", 'COMMIT');
+	my $bytes_read = "SELECT substring(pg_read_file('/proc/self/io') FROM 'rchar: (\\d+)')";
+	my ($before, undef, $after) = split /\n/, $node->query("SET $setting = on; $bytes_read;
+		SELECT count(*) FROM pg_logical_slot_peek_binary_changes('pgoutput', NULL, NULL, 'proto_version', '1', 'publication_names', 'p'); $bytes_read");
+	cmp_ok($node->counter('decoding', 'changes_reread'), '>', 0, 'skipped rows are read again');
+	cmp_ok($after - $before, '<', 15e6, 'but not the 10 MB of WAL after the last');
+}
+
+# Stock runs short of memory in these, finds them rolled back, and so replays nothing.
+# The scan of pg_class marks the rows of a rolled-back CREATE TABLE as dead.
+for my $case (
+	[ 'its own' => 'SAVEPOINT s; CREATE TABLE closed.new (id int); INSERT INTO closed.new VALUES (1);' . load() ],
+	[   "another's" => join ';', load('shown'), meanwhile('CREATE TABLE closed.new (id int)'),
+		'SAVEPOINT s; INSERT INTO closed.new VALUES (1)', load()
+	])
+{
+	start_afresh(two_phase => 1);
+	$node->query("BEGIN; $case->[1]; PREPARE TRANSACTION 'g'; ROLLBACK PREPARED 'g';
+		SELECT FROM pg_class WHERE relname LIKE '%new'; INSERT INTO shown VALUES (-1)");
+	my $output = decode($node, { slot => 'pgoutput', publications => 'p', memory => '256kB', two_phase => 1, skip => 'on', lazy => 'on' });
+	is(join('', map { substr $_->[2], 0, 1 } @$output), 'bPrBRIC', "a slot gets past a rolled-back PREPARE with rows in $case->[0] new table");
+}
 
 # A message has the position of the record after it.
 my $message = "SELECT pg_logical_emit_message(true, 'tie', '')";
@@ -185,21 +216,57 @@ subtest 'DDL that is rolled back after it has been decoded' => sub {
 	is(inserts_after_commit($writer, $client), $rows + 1, 'but none after the rollback');
 };
 
-subtest 'a locked catalog' => sub {
+subtest 'rollbacks in a stream' => sub {
+	start_afresh();
+	$node->set($setting => 'on');
+	$node->query('CREATE DATABASE subscriber');
+	$node->safe_psql(
+		'subscriber', "CREATE TABLE shown (id int PRIMARY KEY, body text);
+		CREATE SUBSCRIPTION s CONNECTION '$connection' PUBLICATION p WITH (create_slot = false, slot_name = pgoutput, copy_data = false)");
+	my $writer = $node->background_psql('postgres');
+	my $contents = 'SELECT count(*), sum(id) FROM shown';
+	my $streamed = "SELECT stream_count FROM pg_stat_replication_slots WHERE slot_name = 'pgoutput'";
+
+	# Each part is decoded before its rollback.  The last savepoint has skipped rows alone.
+	for my $end (qw(ROLLBACK COMMIT))
+	{
+		$writer->query_safe('BEGIN;' . load('shown'));
+		for my $tables ([qw(hidden shown hidden)], ['hidden'])
+		{
+			my $skipped = skipped_so_far();
+			$writer->query_safe(join ';', 'SAVEPOINT s', map { load($_) } @$tables);
+			cmp_ok(skipped_so_far(), '>', $skipped, "a savepoint that writes @$tables has rows skipped");
+			$writer->query_safe('ROLLBACK TO s');
+		}
+		$writer->query_safe(load() . ';' . load('shown') . ";$end");
+	}
+	$writer->quit;
+	$node->wait_for_catchup('s');
+	cmp_ok($node->query($streamed), '>', 10, 'the others are streamed');
+	is($node->safe_psql('subscriber', $contents), $node->query($contents), 'and the subscriber keeps only the committed ones');
+	$node->safe_psql('subscriber', 'ALTER SUBSCRIPTION s DISABLE');
+	$node->wait_until('SELECT count(*) FROM pg_stat_replication', 0);
+};
+
+sub is_not_waited_for ($catalog)
+{
 	start_afresh();
 	$node->set($setting => 'on');
 	my $client = Headway::Decoding::Client->new($node, slot => 'pgoutput', publications => 'p');
 	my ($locker, $writer) = map { $node->background_psql('postgres') } 1 .. 2;
 	$client->walsender;
-	$writer->query_safe('BEGIN; INSERT INTO hidden VALUES (0); INSERT INTO shown VALUES (0)');
-	$locker->query_safe('BEGIN; LOCK pg_inherits');
-	$writer->query_safe(load());
+	$writer->query_safe('BEGIN; INSERT INTO shown VALUES (0)');
+	$writer->query_safe("SAVEPOINT warm_up;" . $toasted =~ s/200/1/r . '; ROLLBACK TO warm_up');
+	$locker->query_safe("BEGIN; LOCK $catalog");
+	$writer->query_safe($toasted);
 	my $end = $locker->query_safe("SELECT pg_logical_emit_message(false, '', '', true)");
 	$locker->query_safe("DO \$\$BEGIN WHILE (SELECT sent_lsn < '$end' FROM pg_stat_replication) LOOP PERFORM pg_sleep(0.01); END LOOP; END\$\$");
 	$_->quit for $locker, $writer;
-	is($node->counter('decoding', 'changes_skipped'), 0, 'is not waited for, and the changes are kept');
+	is($node->counter('decoding', 'changes_skipped'), 0, "a lock on $catalog is not waited for, and the changes are kept");
 	$client->stop;
-};
+	return;
+}
+is_not_waited_for($_) for qw(pg_inherits pg_attribute pg_index);
 
 subtest 'a standby' => sub {
 	start_afresh();
