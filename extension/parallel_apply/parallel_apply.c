@@ -46,6 +46,13 @@ note_relation(LogicalRepRelMapEntry *entry)
 	table_sync_described(source_remember(entry));
 }
 
+static void
+before_write(Relation table, TupleTableSlot *old_row)
+{
+	table_sync_before_write(table);
+	merge_before_write(table, old_row);
+}
+
 static const ApplyHooks hooks = {
 	.starting = leader_starting,
 	.heard = progress_heard,
@@ -53,7 +60,7 @@ static const ApplyHooks hooks = {
 	.idle = leader_idle,
 	.change = merge_take_change,
 	.changes_ended = end_changes,
-	.writing = merge_before_write,
+	.writing = before_write,
 	.index_entry = table_sync_take_entry,
 	.conflict = merge_before_conflict,
 	.relation = note_relation,

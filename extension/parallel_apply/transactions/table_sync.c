@@ -20,41 +20,24 @@
 #include "miscadmin.h"
 #include "progress.h"
 #include "storage/ipc.h"
-#include "storage/lmgr.h"
+#include "utils/lsyscache.h"
 #include "utils/rel.h"
 
 static struct
 {
 	Source	   *source;			/* while its copy's index entries may wait */
-	Watch		partitions;
+	HTAB	   *partitions;		/* OIDs of those found plain */
 	bool		owes_flush;
 }			sync_state;
 
-/*
- * Returns how many tables hold the rows of this one, or 0 unless all its
- * partitions are plain.  Stock locks only those that get a row, so this waits
- * for no lock, and keeps none.
- */
+/* Returns how many tables hold the rows of this one.  Stock locks only those that get a row, so this locks none. */
 static int
-count_plain_leaves(Relation table)
+count_leaves(Relation table)
 {
 	int			leaves = 0;
 
-	if (table->rd_rel->relkind != RELKIND_PARTITIONED_TABLE)
-		return 1;
 	foreach_oid(oid, find_all_inheritors(RelationGetRelid(table), NoLock, NULL))
-	{
-		Relation	partition = ConditionalLockRelationOid(oid, AccessShareLock) ? try_table_open(oid, NoLock) : NULL;
-		bool		is_plain;
-
-		if (partition == NULL)
-			return 0;
-		is_plain = table_is_plain(partition, &sync_state.partitions);
-		leaves += partition->rd_rel->relkind == RELKIND_RELATION;
-		table_close(partition, AccessShareLock);
-		if (!is_plain)
-			return 0;
-	}
+		leaves += get_rel_relkind(oid) == RELKIND_RELATION;
 	return leaves;
 }
 
@@ -71,14 +54,15 @@ void
 table_sync_described(Source *source)
 {
 	FillOptions options = {.memory = maintenance_work_mem,.is_copy = true};
+	HASHCTL		control = {.keysize = sizeof(Oid),.entrysize = sizeof(Oid)};
 	Relation	table;
 
 	if (!am_tablesync_worker() || MyLogicalRepWorker->relstate != SUBREL_STATE_DATASYNC || apply_workers == 0)
 		return;
 	table = table_open(MyLogicalRepWorker->relid, NoLock);
 	source_inspect(source, table);
-	watch_begin(&sync_state.partitions);
-	options.tables = source_is_plain(source, LOGICAL_REP_MSG_INSERT) ? count_plain_leaves(table) : 0;
+	if (source_is_plain(source, LOGICAL_REP_MSG_INSERT))
+		options.tables = table->rd_rel->relkind == RELKIND_RELATION ? 1 : count_leaves(table);
 	table_close(table, NoLock);
 	if (options.tables == 0)
 		return;
@@ -89,31 +73,44 @@ table_sync_described(Source *source)
 	sorted_fill_begin(&options);
 	sorted_fill_is_open = true;
 	sync_state.source = source;
+	sync_state.partitions = hash_create("pg_headway copied partitions", 16, &control, HASH_ELEM | HASH_BLOBS);
 }
 
-/* Offers an index entry to the load that is under way.  Returns whether that has taken it. */
+static bool
+is_copied_plainly(Relation table)
+{
+	return table == sync_state.source->entry->localrel || hash_search(sync_state.partitions, &RelationGetRelid(table), HASH_FIND, NULL) != NULL;
+}
+
+/*
+ * Ends the load before a copy writes to a partition that is not plain.  That
+ * cannot be judged sooner, since the copy locks a partition at its first row.
+ */
+void
+table_sync_before_write(Relation partition)
+{
+	Watch		watch = {0};
+
+	if (sync_state.source == NULL || !sorted_fill_is_open || is_copied_plainly(partition))
+		return;
+	watch_begin(&watch);
+	if (table_is_plain(partition, &watch))
+		hash_search(sync_state.partitions, &RelationGetRelid(partition), HASH_ENTER, NULL);
+	else
+		sorted_fill_end();
+	watch_end(&watch);
+}
+
+/*
+ * Offers an index entry to the load that is under way.  Returns whether that has
+ * taken it.  A domain can get a check during a copy, and that may write to
+ * other tables.
+ */
 bool
 table_sync_take_entry(Relation table, Relation index, Datum *values, bool *nulls, ItemPointer row)
 {
-	if (!sorted_fill_is_open)
-		return false;
-
-	/*
-	 * The copy does not lock a partition until it has a row for it, so one
-	 * may have stopped being plain.
-	 */
-	if (sync_state.source != NULL && table->rd_rel->relispartition && !watch_is_current(&sync_state.partitions))
-	{
-		Relation	root = sync_state.source->entry->localrel;
-
-		watch_begin(&sync_state.partitions);
-		if (!table_is_plain(table, &sync_state.partitions) || count_plain_leaves(root) == 0)
-		{
-			sorted_fill_end();
-			return false;
-		}
-	}
-	return sorted_fill_take(table, index, values, nulls, row);
+	return sorted_fill_is_open && (sync_state.source == NULL || is_copied_plainly(table)) &&
+		sorted_fill_take(table, index, values, nulls, row);
 }
 
 static void

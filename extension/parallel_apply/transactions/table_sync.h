@@ -8,6 +8,7 @@
 #include "../rows/sources.h"
 
 extern void table_sync_described(Source *source);
+extern void table_sync_before_write(Relation partition);
 extern bool table_sync_take_entry(Relation table, Relation index, Datum *values, bool *nulls, ItemPointer row);
 extern void table_sync_end_copy(void);
 extern void table_sync_message(const StringInfoData *message);
