@@ -56,17 +56,6 @@ forget_stream(TransactionId xid)
 	pfree(stream);
 }
 
-/* Returns whether the streams take so much of the lock table that others' queries might fail. */
-static bool
-crowd_lock_table(void)
-{
-	int64		savepoints = 0;
-
-	foreach_ptr(Stream, stream, streams)
-		savepoints += hash_get_num_entries(stream->subxids);
-	return savepoints > (int64) max_locks_per_xact * (MaxBackends + max_prepared_xacts) * 3 / 4;
-}
-
 static void
 restart_for(const Stream *stream)
 {
@@ -76,6 +65,23 @@ restart_for(const Stream *stream)
 				   MySubscription->name, stream->xid));
 	ApplyLauncherForgetWorkerStartTime(MySubscription->oid);
 	proc_exit(0);
+}
+
+/* If the streams take so much of the lock table that others' queries might fail, gives up the one that takes most. */
+static void
+restart_if_crowded(void)
+{
+	const Stream *largest = linitial(streams);
+	int64		savepoints = 0;
+
+	foreach_ptr(Stream, stream, streams)
+	{
+		savepoints += hash_get_num_entries(stream->subxids);
+		if (hash_get_num_entries(stream->subxids) > hash_get_num_entries(largest->subxids))
+			largest = stream;
+	}
+	if (savepoints > (int64) max_locks_per_xact * (MaxBackends + max_prepared_xacts) * 3 / 4)
+		restart_for(largest);
 }
 
 /* Counts a change of the current block, which belongs to that subtransaction. */
@@ -102,8 +108,7 @@ count_change(TransactionId subxid)
 		return;
 	stream->last_subxid = subxid;
 	hash_search(stream->subxids, &subxid, HASH_ENTER, NULL);
-	if (crowd_lock_table())
-		restart_for(stream);
+	restart_if_crowded();
 }
 
 /* Has core begin a streamed transaction without a worker. */
