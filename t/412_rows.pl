@@ -132,10 +132,11 @@ is($subscriber->error_of("SELECT bt_index_check(oid, true) FROM pg_class WHERE r
 }
 
 my $rows = sub { my ($from, $to) = @_; "SELECT i, 1 FROM generate_series($from, $to) i" };
-locally('INSERT INTO t (id) VALUES (3005), (15000); INSERT INTO tree VALUES (20005)');
+locally('INSERT INTO t (id) VALUES (3005), (15000); INSERT INTO tree VALUES (20005), (4), (5)');
 fails_as_stock('INSERT INTO t ' . $rows->(660, 670), qr/violates check constraint/, 'a check fails within a run of inserts');
 fails_as_stock('INSERT INTO t ' . $rows->(3000, 3009) . ' UNION ALL VALUES (3010, -200)', qr/insert_exists/, 'a duplicate comes before a bad value');
 fails_as_stock('INSERT INTO tree ' . $rows->(20000, 20009), qr/"public.high_\d": conflict=insert_exists/, 'a duplicate in a partition');
+fails_as_stock('INSERT INTO tree VALUES (7), (2), (3), (4), (5)', qr/Key \(id\)=\(4\)/, 'the first of two, in different partitions');
 fails_as_stock('UPDATE tree SET value = 666 WHERE id = 604', qr/"low_even" violates check/, 'a check of a partition with columns in another order');
 fails_as_stock('INSERT INTO tree VALUES (30000), (30001), (-1)', qr/no partition of relation/, 'a row without a partition');
 fails_as_stock('UPDATE t SET id = 15000 WHERE id = 30', qr/update_exists/, 'an update to a key that is taken');

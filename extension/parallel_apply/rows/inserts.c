@@ -30,7 +30,8 @@
 
 typedef struct Run
 {
-	List	   *rows;			/* heap tuples */
+	List	   *rows;			/* slots */
+	int			indexed;		/* of those, while they are being written */
 } Run;
 
 typedef enum Order
@@ -51,6 +52,8 @@ static struct
 	/* The rows that wait. */
 	MemoryContext memory;
 	int			rows;
+	List	   *arrivals;		/* each row's target, if errors must come in
+								 * order */
 	Size		bytes;			/* with those written since the memory was
 								 * reset */
 	bool		has_full_run;
@@ -65,23 +68,18 @@ order_matters(void)
 	return inserts.order == ORDER_MATTERS;
 }
 
-/* Within a step for its source, writes the rows that wait for a table. */
+/* Writes the rows that wait for a table, without their index entries. */
 static void
-write_run(Target *target)
+store_run(Target *target)
 {
 	int			count = list_length(target->run->rows);
 	TupleTableSlot *slots[MAX_RUN_ROWS];
-	MemoryContext caller;
 
 	if (count == 0)
 		return;
 	Assert(count <= MAX_RUN_ROWS);
-	caller = MemoryContextSwitchTo(inserts.memory);
 	for (int i = 0; i < count; i++)
-	{
-		slots[i] = MakeSingleTupleTableSlot(target->remote_row->tts_tupleDescriptor, &TTSOpsHeapTuple);
-		ExecStoreHeapTuple(list_nth(target->run->rows, i), slots[i], true);
-	}
+		slots[i] = list_nth(target->run->rows, i);
 	table_multi_insert(target_table(target), slots, count, GetCurrentCommandId(true), 0, NULL);
 
 	/*
@@ -89,19 +87,52 @@ write_run(Target *target)
 	 * among them.
 	 */
 	CommandCounterIncrement();
-	sorted_fill_is_open = sorted_fill_has_begun();
-	for (int i = 0; i < count; i++)
-	{
-		target_index_row(target, slots[i], NULL, false);
-		lookup_note_row(target, slots[i]);
-		ExecDropSingleTupleTableSlot(slots[i]);
-	}
-	sorted_fill_is_open = false;
-	MemoryContextSwitchTo(caller);
-
 	apply_count(BATCHED_INSERTS, count);
-	target->run->rows = NIL;
-	inserts.rows -= count;
+}
+
+/* Adds the next row of a stored run to the indexes.  The last one ends the run. */
+static void
+index_next_row(Target *target)
+{
+	Run		   *run = target->run;
+	TupleTableSlot *row = list_nth(run->rows, run->indexed++);
+
+	sorted_fill_is_open = sorted_fill_has_begun();
+	target_index_row(target, row, NULL, false);
+	sorted_fill_is_open = false;
+	lookup_note_row(target, row);
+	inserts.rows--;
+	if (run->indexed == list_length(run->rows))
+		memset(run, 0, sizeof(Run));
+}
+
+/* Within a step for its source, writes the rows that wait for a table. */
+static void
+write_run(Target *target)
+{
+	MemoryContext caller;
+
+	if (target->run->rows == NIL)
+		return;
+	caller = MemoryContextSwitchTo(inserts.memory);
+	store_run(target);
+	while (target->run->rows != NIL)
+		index_next_row(target);
+	MemoryContextSwitchTo(caller);
+}
+
+/* Within a step, writes the runs of one source's partitions, so that duplicates are met in the publisher's order. */
+static void
+write_arrivals(void)
+{
+	MemoryContext caller = MemoryContextSwitchTo(inserts.memory);
+
+	foreach_ptr(Target, target, inserts.targets)
+		store_run(target);
+	foreach_ptr(Target, target, inserts.arrivals)
+		index_next_row(target);
+	inserts.arrivals = NIL;
+	MemoryContextSwitchTo(caller);
 }
 
 /* Between steps, writes every run. */
@@ -116,7 +147,10 @@ write_runs(void)
 			continue;
 		PushActiveSnapshot(GetTransactionSnapshot());
 		step_begin(&step, target->source, LOGICAL_REP_MSG_INSERT);
-		write_run(target);
+		if (inserts.arrivals != NIL)
+			write_arrivals();
+		else
+			write_run(target);
 		ResetPerTupleExprContext(target->estate);
 		step_end(&step);
 		PopActiveSnapshot();
@@ -167,8 +201,9 @@ insert_now(Target *target)
 }
 
 static void
-let_wait(Target *target)
+let_wait(Target *target, bool in_merge)
 {
+	TupleDesc	descriptor = target->remote_row->tts_tupleDescriptor;
 	MemoryContext caller;
 	HeapTuple	row;
 
@@ -176,10 +211,14 @@ let_wait(Target *target)
 		inserts.memory = AllocSetContextCreate(TopMemoryContext, "pg_headway inserts", (Size) 256 * 1024, ALLOCSET_DEFAULT_INITSIZE, ALLOCSET_DEFAULT_MAXSIZE);
 	caller = MemoryContextSwitchTo(inserts.memory);
 	row = ExecCopySlotHeapTuple(target->remote_row);
-	target->run->rows = lappend(target->run->rows, row);
+	target->run->rows = lappend(target->run->rows, ExecStoreHeapTuple(row, MakeSingleTupleTableSlot(descriptor, &TTSOpsHeapTuple), true));
+
+	/* A merge reports no error, and where order matters only one run waits. */
+	if (!in_merge && target != target->root && !order_matters())
+		inserts.arrivals = lappend(inserts.arrivals, target);
 	MemoryContextSwitchTo(caller);
 	inserts.rows++;
-	inserts.bytes += HEAPTUPLESIZE + row->t_len;
+	inserts.bytes += HEAPTUPLESIZE + row->t_len + sizeof(HeapTupleTableSlot) + descriptor->natts * (sizeof(Datum) + sizeof(bool));
 	inserts.has_full_run |= list_length(target->run->rows) == MAX_RUN_ROWS;
 }
 
@@ -211,7 +250,7 @@ inserts_add(Target *target, bool in_merge)
 	}
 	keep_order(target);
 	if (waits)
-		let_wait(target);
+		let_wait(target, in_merge);
 	else
 		insert_now(target);
 	inserts.source = target->source;

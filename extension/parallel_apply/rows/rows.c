@@ -48,6 +48,13 @@ is_within_bounds(Target *target)
 	return !target_table(target)->rd_rel->relispartition || ExecPartitionCheck(target->result, target->remote_row, target->estate, false);
 }
 
+/* Returns whether routing has already shown that.  It does not try the bounds of the source's own table. */
+static bool
+was_routed_within_bounds(const Target *target)
+{
+	return target != target->root && !target_table(target->root)->rd_rel->relispartition;
+}
+
 /* Reads, routes and checks an inserted row.  Leaves the change without a target if it is for core. */
 static void
 prepare_insert(void *argument)
@@ -59,7 +66,7 @@ prepare_insert(void *argument)
 	slot_store_data(root->remote_row, root->source->entry, &change->sent.row);
 	slot_fill_defaults(root->source->entry, root->estate, root->remote_row);
 	target = target_route(root);
-	if (target == NULL || !is_within_bounds(target))
+	if (target == NULL || !(was_routed_within_bounds(target) || is_within_bounds(target)))
 		return;
 	target_check_privilege(target, ACL_INSERT);
 	target_check_row(target, target->remote_row, CMD_INSERT);
@@ -153,15 +160,21 @@ generated_columns_need_core(const Target *target, const LogicalRepTupleData *row
 		 (target->result->ri_extraUpdatedCols_valid && target->result->ri_NumGeneratedNeededU == 0));
 }
 
-/* Gives the new row the old one's values where the publisher has sent none. */
-static void
+/* Gives the new row the old one's values where the publisher has sent none.  Returns whether it has sent all. */
+static bool
 keep_unsent_values(Target *target, const AttrMap *map, const LogicalRepTupleData *sent)
 {
 	TupleTableSlot *row = target->remote_row;
+	bool		all_sent = true;
 
 	for (int i = 0; i < map->maplen; i++)
-		if (map->attnums[i] < 0 || sent->colstatus[map->attnums[i]] == LOGICALREP_COLUMN_UNCHANGED)
-			row->tts_values[i] = slot_getattr(target->local_row, i + 1, &row->tts_isnull[i]);
+	{
+		if (map->attnums[i] >= 0 && sent->colstatus[map->attnums[i]] != LOGICALREP_COLUMN_UNCHANGED)
+			continue;
+		row->tts_values[i] = slot_getattr(target->local_row, i + 1, &row->tts_isnull[i]);
+		all_sent = false;
+	}
+	return all_sent;
 }
 
 static RowOutcome
@@ -173,6 +186,7 @@ apply_update(Change *change)
 	TU_UpdateIndexes indexes;
 	TM_FailureData failure;
 	LockTupleMode lock_mode;
+	bool		is_as_routed;
 	Relation	table;
 
 	if (outcome != ROW_APPLIED)
@@ -181,8 +195,8 @@ apply_update(Change *change)
 		return ROW_FOR_CORE;
 	if (change->sent.has_old)
 		slot_store_data(target->remote_row, entry, &change->sent.row);
-	keep_unsent_values(target, entry->attrmap, &change->sent.row);
-	if (!is_within_bounds(target))
+	is_as_routed = keep_unsent_values(target, entry->attrmap, &change->sent.row) && !change->sent.has_old;
+	if (!(is_as_routed && was_routed_within_bounds(target)) && !is_within_bounds(target))
 		return ROW_FOR_CORE;
 
 	table = target_table(target);
