@@ -67,6 +67,10 @@ start_copy('tree',
 ends_whole('tree', 'partitions');
 is($subscriber->applied('sorted_index_entries'), $count, 'are sorted too');
 
+start_copy('few', "CREATE TABLE few $columns; CREATE INDEX ON few ((id % 3)); CREATE INDEX ON few ((id % 3), serial); CREATE INDEX ON few ((id % 3), code)");
+ends_whole('few', 'indexes that begin with one of a few values');
+is(int($subscriber->applied('sorted_index_entries') / $count), 1, 'are sorted only if a later column is scattered');
+
 $subscriber->query(
 	q{CREATE FUNCTION follows(n int) RETURNS bool LANGUAGE plpgsql SET enable_seqscan = off AS
 		'BEGIN RETURN n <> 5000 OR EXISTS (SELECT FROM public.checked WHERE code = md5(''1'')); END'});
@@ -76,6 +80,28 @@ is($subscriber->applied('sorted_index_entries'), 0, 'is left to core');
 
 my $key = $publisher->query('SELECT id FROM (' . rows(10_000, 10_000) . ') r (id)');
 my $copy_waits = "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'transactionid'";
+
+# The copy waits at its last entry before the first row of "late", which it has not locked yet.
+{
+	my $last = $count - 1000;
+	my $user = $subscriber->background_psql('postgres');
+	$subscriber->query(
+		qq{CREATE TABLE split $columns PARTITION BY RANGE (serial); CREATE TABLE late PARTITION OF split DEFAULT;
+		CREATE TABLE split_early PARTITION OF split FOR VALUES FROM (1) TO ($last + 1);
+		CREATE INDEX ON split_early (code) WHERE id > 0; CREATE UNIQUE INDEX ON split_early (serial);
+		CREATE TABLE split_seen (hit bool); CREATE INDEX ON split_seen (hit);
+		CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql SET enable_seqscan = off AS 'BEGIN
+			INSERT INTO public.split_seen SELECT EXISTS (SELECT FROM public.split_early WHERE code = md5(''1'') AND id > 0);
+			RETURN NEW; EXCEPTION WHEN raise_exception THEN RETURN NEW; END'});
+	$user->query_safe("BEGIN; INSERT INTO split VALUES (0, NULL, $last)");
+	start_copy('split', 'SELECT');
+	$subscriber->wait_until($copy_waits);
+	$subscriber->query('CREATE TRIGGER look BEFORE INSERT ON late FOR EACH ROW EXECUTE FUNCTION look(); ALTER TABLE late ENABLE ALWAYS TRIGGER look');
+	$user->quit;
+	ends_whole('split', 'a trigger that an empty partition gets during the copy');
+	is($subscriber->query('SELECT count(*) FROM split_seen WHERE hit'), 1000, 'finds the rows that came before');
+	is($subscriber->applied('sorted_index_entries'), $last, 'whose entries had waited');
+}
 
 # Runs the code that starts a copy of "held".  Returns the session of a user who took one of its keys meanwhile, and holds the copy up.
 sub hold_key
@@ -169,6 +195,26 @@ $publisher->query('ALTER TABLE copied ADD PRIMARY KEY (id); BEGIN; INSERT INTO c
 ends_whole('copied', 'a long load, and updates of its last rows');
 cmp_ok($subscriber->applied('sorted_index_entries'), '>', 15_000, 'its entries were sorted');
 
+# Only the last rows of this load have their entries wait, and only their pages must be read.
+{
+	my $is_filling = "SELECT count(*) = 1 FROM pg_stat_progress_create_index WHERE index_relid = 'cold_id_idx'::regclass";
+	my $reply = "SELECT reply_time FROM pg_stat_replication WHERE application_name = 'subscriber'";
+	start_copy('cold', "CREATE TABLE cold $columns; CREATE INDEX ON cold (id) WITH (fillfactor = 10)");
+	ends_whole('cold', 'a large index');
+	$subscriber->query("SET client_min_messages = error; CREATE EXTENSION pg_buffercache; $is_filling; SELECT pg_buffercache_evict_relation('cold_id_idx')");
+	$subscriber->set_disk(power_cuts => 1, read_ms => 100);
+	$publisher->query('INSERT INTO cold SELECT 2000000 + i * 7919 % 101 FROM generate_series(1, 3100) i UNION ALL SELECT id FROM (' . rows(1, 700) . ') r (id)');
+	$subscriber->wait_until($is_filling);
+	for (1 .. 3)
+	{
+		my $before = $publisher->query($reply);
+		$publisher->wait_until("SELECT ($reply) > '$before'");
+	}
+	is($subscriber->query($is_filling), 't', 'the publisher hears of a subscriber whose fill is slow');
+	$subscriber->set_disk(power_cuts => 1);
+	ends_whole('cold', 'after that fill');
+}
+
 {
 	$subscriber->query('INSERT INTO copied ' . rows(45_000, 45_000) . '; INSERT INTO copied ' . rows(45_100, 45_110));
 	$subscriber->query('ALTER SUBSCRIPTION subscriber SET (disable_on_error); ALTER SUBSCRIPTION subscriber DISABLE');
@@ -196,6 +242,24 @@ $publisher->set(logical_decoding_work_mem => '64kB');
 		});
 	is(scalar(() = $log =~ /will restart to write remote transaction/g), 1, 'after one restart');
 	unlike($log, qr/out of shared memory/, 'and the lock table was never full');
+}
+
+{
+	my $share = $subscriber->query(
+		"SELECT 10 * (2 + sum(setting::int)) * 3 / 4 FROM pg_settings
+		WHERE name IN ('max_connections', 'autovacuum_worker_slots', 'max_worker_processes', 'max_wal_senders', 'max_prepared_transactions')");
+	my $savepoints = sub {
+		"DO \$\$ BEGIN FOR i IN 1..$_[0] LOOP BEGIN INSERT INTO few VALUES (i); EXCEPTION WHEN raise_exception THEN END; END LOOP; END \$\$;
+		INSERT INTO few SELECT 0, repeat('x', 1000) FROM generate_series(1, 200)";
+	};
+	my $large = $publisher->background_psql('postgres');
+	my $xid = $large->query_safe('BEGIN; SELECT pg_current_xact_id()');
+	$large->query_safe($savepoints->($share - 5));
+	my $log = $subscriber->log_of(sub { $publisher->query('BEGIN;' . $savepoints->(20) . '; COMMIT'); $subscriber->catch_up });
+	is(join(' ', $log =~ /will restart to write remote transaction (\d+)/g), $xid, 'of two such transactions, the larger goes to a file');
+	$large->query_safe('COMMIT');
+	$large->quit;
+	ends_whole('few', 'both are applied');
 }
 
 done_testing();

@@ -16,7 +16,6 @@
 #include "access/genam.h"
 #include "access/nbtree.h"
 #include "access/table.h"
-#include "catalog/index.h"
 #include "commands/progress.h"
 #include "miscadmin.h"
 #include "pgstat.h"
@@ -30,14 +29,21 @@
 #define ENTRIES_PER_PAIR	16
 #define SCATTERED_PAIRS		8
 
+/* If one pair in this many continues a value of the first column, there are few values, and each has one page in use. */
+#define PAIRS_PER_REPEAT	10
+
 /* A smaller index stays in the processor's caches, or in shared buffers, anyway. */
 #define LARGE_INDEX_BLOCKS	Min(1024, NBuffers / 8)
 
 #define MIN_SORT_KB			256
 #define PROGRESS_ENTRIES	1024
 
-/* Apply answers nobody while it fills indexes, so all of them together should take no longer than this. */
+/* Apply reads no input while it fills indexes, so all of them together should take no longer than this. */
 #define LONGEST_FILL_US		USECS_PER_SEC
+
+/* Meanwhile the publisher gets a sign of life this often. */
+#define SIGN_OF_LIFE_US		100000
+#define ENTRIES_PER_CLOCK	8
 
 typedef enum FillState
 {
@@ -65,6 +71,9 @@ typedef struct FilledIndex
 	IndexTuple	first_of_pair;
 	int			ups;
 	int			downs;
+	int64		repeats;		/* in all windows */
+
+	struct FilledIndex *follower;	/* which got the next entry, the last time */
 } FilledIndex;
 
 bool		sorted_fill_is_open = false;
@@ -77,8 +86,10 @@ static struct
 	int			memory_left;	/* kB */
 	int			sorting_indexes;
 	HTAB	   *by_oid;
+	FilledIndex *last;			/* that got an entry */
 	List	   *indexes;		/* in the order of their first entries */
 	List	   *suspects;
+	int64		last_sign_of_life;
 }			fill;
 
 /* Begins a load, which must end before its transaction or subtransaction does. */
@@ -171,17 +182,15 @@ meet_index(FilledIndex *filled, Relation table, Relation index)
 		start_sorting(filled, FILL_TRYING);
 }
 
+/* Does what btinsert() does once it has formed the entry. */
 static void
-add_entry(const FilledIndex *filled, IndexTuple entry, IndexInfo *info)
+add_entry(const FilledIndex *filled, IndexTuple entry)
 {
-	IndexUniqueCheck check = !info->ii_Unique ? UNIQUE_CHECK_NO : fill.options.is_copy ? UNIQUE_CHECK_YES : UNIQUE_CHECK_PARTIAL;
-	Datum		values[INDEX_MAX_KEYS];
-	bool		nulls[INDEX_MAX_KEYS];
+	IndexUniqueCheck check = !filled->index->rd_index->indisunique ? UNIQUE_CHECK_NO : fill.options.is_copy ? UNIQUE_CHECK_YES : UNIQUE_CHECK_PARTIAL;
 	bool		is_unique;
 
 	MemoryContextSwitchTo(fill.entry_memory);
-	index_deform_tuple(entry, RelationGetDescr(filled->index), values, nulls);
-	is_unique = index_insert(filled->index, values, nulls, &entry->t_tid, filled->table, check, false, info);
+	is_unique = _bt_doinsert(filled->index, entry, check, false, filled->table);
 	MemoryContextSwitchTo(fill.memory);
 	MemoryContextReset(fill.entry_memory);
 	if (check == UNIQUE_CHECK_PARTIAL && !is_unique)
@@ -207,12 +216,24 @@ show_progress(const FilledIndex *filled)
 	pgstat_progress_update_multi_param(lengthof(fields), fields, values);
 }
 
+/*
+ * Repeats the last feedback, lest wal_sender_timeout end the connection.  A
+ * copy needs none, and a worker for a streamed transaction has no connection.
+ */
+static void
+give_sign_of_life(void)
+{
+	if (fill.options.is_copy || LogRepWorkerWalRcvConn == NULL || apply_clock() - fill.last_sign_of_life < SIGN_OF_LIFE_US)
+		return;
+	send_feedback(InvalidXLogRecPtr, true, false);
+	fill.last_sign_of_life = apply_clock();
+}
+
 /* Adds the entries that wait to their index.  While COPY runs, it alone shows its progress. */
 static void
 add_waiting(FilledIndex *filled, bool shows_progress)
 {
 	int64		start = apply_clock();
-	IndexInfo  *info;
 	IndexTuple	entry;
 
 	if (filled->sort == NULL)
@@ -223,19 +244,19 @@ add_waiting(FilledIndex *filled, bool shows_progress)
 	if (shows_progress)
 		pgstat_progress_update_param(PROGRESS_CREATEIDX_SUBPHASE, PROGRESS_BTREE_PHASE_LEAF_LOAD);
 
-	info = BuildIndexInfo(filled->index);
 	for (int64 done = 0; (entry = tuplesort_getindextuple(filled->sort, true)) != NULL; done++)
 	{
 		if (shows_progress && done % PROGRESS_ENTRIES == 0)
 			pgstat_progress_update_param(PROGRESS_CREATEIDX_TUPLES_DONE, done);
+		if (done % ENTRIES_PER_CLOCK == 0)
+			give_sign_of_life();
 		CHECK_FOR_INTERRUPTS();
-		add_entry(filled, entry, info);
+		add_entry(filled, entry);
 	}
 	if (shows_progress)
 		pgstat_progress_end_command();
 
 	tuplesort_end(filled->sort);
-	pfree(info);
 	apply_count(SORTED_INDEX_ENTRIES, filled->waiting);
 	if (!fill.options.is_copy)
 		filled->most_waiting = filled->waiting * LONGEST_FILL_US / fill.sorting_indexes / Max(apply_clock() - start, 1) + 1;
@@ -250,6 +271,7 @@ compare_pair(FilledIndex *filled, IndexTuple second)
 {
 	Relation	index = filled->index;
 	int			order = 0;
+	bool		begins_alike = false;
 
 	for (int i = 1; i <= IndexRelationGetNumberOfKeyAttributes(index) && order == 0; i++)
 	{
@@ -259,7 +281,13 @@ compare_pair(FilledIndex *filled, IndexTuple second)
 
 		if (!nulls[0] && !nulls[1])
 			order = DatumGetInt32(FunctionCall2Coll(index_getprocinfo(index, (AttrNumber) i, BTORDER_PROC), index->rd_indcollation[i - 1], one, other));
+		if (i == 1)
+			begins_alike = order == 0 && !nulls[0] && !nulls[1];
 	}
+
+	/* These cancel out if a later column is scattered. */
+	if (begins_alike)
+		filled->repeats += order > 0 ? -1 : 1;
 	filled->ups += order < 0;
 	filled->downs += order > 0;
 }
@@ -267,7 +295,8 @@ compare_pair(FilledIndex *filled, IndexTuple second)
 static void
 judge_window(FilledIndex *filled)
 {
-	bool		is_scattered = Min(filled->ups, filled->downs) >= SCATTERED_PAIRS;
+	bool		is_scattered = Min(filled->ups, filled->downs) >= SCATTERED_PAIRS &&
+		filled->repeats * PAIRS_PER_REPEAT < filled->entries / ENTRIES_PER_PAIR;
 
 	filled->ups = filled->downs = 0;
 	if (is_scattered && (filled->state == FILL_TRYING || RelationGetNumberOfBlocks(filled->index) >= LARGE_INDEX_BLOCKS))
@@ -332,17 +361,31 @@ let_wait(FilledIndex *filled, Datum *values, bool *nulls, ItemPointer row)
 		filled->waiting_bytes += (int64) (MAXALIGN(sizeof(IndexTupleData) + heap_compute_data_size(RelationGetDescr(filled->index), values, nulls)) + 2 * sizeof(SortTuple));
 }
 
+/* Each row's entries come in the same order of indexes, which spares most look-ups. */
+static FilledIndex *
+find_index(Relation table, Relation index)
+{
+	FilledIndex *filled = fill.last != NULL ? fill.last->follower : NULL;
+	bool		found = true;
+
+	if (filled == NULL || filled->oid != RelationGetRelid(index))
+		filled = hash_search(fill.by_oid, &RelationGetRelid(index), HASH_ENTER, &found);
+	if (!found)
+		meet_index(filled, table, index);
+	if (fill.last != NULL)
+		fill.last->follower = filled;
+	fill.last = filled;
+	return filled;
+}
+
 /* Returns whether the entry will be added by the end of the load.  Otherwise the executor adds it now. */
 bool
 sorted_fill_take(Relation table, Relation index, Datum *values, bool *nulls, ItemPointer row)
 {
 	MemoryContext caller = MemoryContextSwitchTo(fill.memory);
-	bool		found;
-	FilledIndex *filled = hash_search(fill.by_oid, &RelationGetRelid(index), HASH_ENTER, &found);
+	FilledIndex *filled = find_index(table, index);
 	bool		taken;
 
-	if (!found)
-		meet_index(filled, table, index);
 	if (filled->state == FILL_WATCHING || filled->state == FILL_TRYING)
 		sample(filled, values, nulls);
 	filled->entries++;
