@@ -31,7 +31,7 @@ sub stock_and_subscriber ($run, $published, %settings)
 	my @nodes = $run->@{qw(publisher subscriber)} = ($run->node('publisher', stock => 1), $run->node('subscriber'));
 	for my $node (@nodes)
 	{
-		$node->init(allows_streaming => 'logical');
+		$node->init(allows_streaming => 'logical', extra => ['--encoding=UTF8']);
 		$node->configure(shared_buffers => '512MB', max_wal_size => '4GB', autovacuum => 'off', $node == $nodes[1] ? %settings : ());
 		$node->start;
 	}
@@ -82,6 +82,13 @@ sub table_is_equal ($run)
 	return;
 }
 
+# A worker reports its counts when it exits.
+sub reads_index_pages ($run, $pages)
+{
+	$run->{subscriber}->wait_until("SELECT sum(idx_blks_read) >= $pages FROM pg_statio_user_indexes");
+	return;
+}
+
 sub migration_workload ($name, $title, $target, %parts)
 {
 	return workload(
@@ -108,14 +115,16 @@ sub copy_workload ($name, $title, $target, %options)
 		},
 		measure => sub ($run, $variant) {
 			prepare($run, $variant, $options{local} // "CREATE TABLE t $columns; $four_indexes");
-			return timed($run, $variant, $rows, $options{counter} // 'sorted_index_entries', subscription($run) . ';' . waiting_for($all_ready));
+			my $result = timed($run, $variant, $rows, 'sorted_index_entries', subscription($run) . ';' . waiting_for($all_ready));
+			reads_index_pages($run, $rows / 2) if $options{disk} && $variant eq 'off';
+			return $result;
 		});
 }
 
 copy_workload('copy', '1,000,000 rows, four indexes on random keys', 2.5, rows => 1_000_000);
 copy_workload(
-	'copy_uncached', '100,000 such rows, 16 MB of buffers, 0.1 ms a read', 5,
-	rows => 100_000,
+	'copy_uncached', '200,000 such rows, 16 MB of buffers for 35 MB of indexes, 0.1 ms a read', 5,
+	rows => 200_000,
 	settings => { shared_buffers => '16MB' },
 	disk => { sync_ms => 1, read_ms => 0.1 });
 copy_workload('copy_small', '10,000 such rows', 0.97, rows => 10_000);
@@ -124,6 +133,16 @@ copy_workload(
 	rows => 1_000_000,
 	published => "$plain_table; " . numbered_rows(1, 1_000_000),
 	local => $plain_table);
+copy_workload(
+	'copy_few_values', '1,000,000 rows with an index on a column of three values', 0.97,
+	rows => 1_000_000,
+	published => "$plain_table; INSERT INTO t SELECT g, 0, 'state ' || random(1, 3) FROM generate_series(1, 1000000) g",
+	local => "$plain_table; CREATE INDEX ON t (name)");
+copy_workload(
+	'copy_collated', '300,000 rows with an index on URLs, in an ICU collation', 0.97,
+	rows => 300_000,
+	published => "$plain_table; INSERT INTO t SELECT g, 0, 'https://example.org/a/' || md5(g::text) FROM generate_series(1, 300000) g",
+	local => qq{$plain_table; CREATE INDEX ON t (name COLLATE "en-US-x-icu")});
 {
 	my $tables = "$plain_table; " . in_transactions(999, "EXECUTE format('CREATE TABLE t%s (LIKE t INCLUDING ALL)', i)");
 	copy_workload(
