@@ -175,6 +175,25 @@ for my $case (
 	$subscriber->catch_up;
 }
 
+# The same, while the role that applies the rows changes.
+{
+	$subscriber->query('CREATE ROLE bare LOGIN SUPERUSER NOINHERIT IN ROLE app; ALTER SUBSCRIPTION subscriber SET (password_required = off);
+		ALTER SUBSCRIPTION subscriber OWNER TO bare; ALTER ROLE bare NOSUPERUSER');
+	$subscriber->backlog('SELECT');
+	my $user = $subscriber->background_psql('postgres');
+	$user->query_safe('BEGIN; SELECT FROM t WHERE id = 50 FOR KEY SHARE');
+	$publisher->query('BEGIN; UPDATE t SET value = 1 WHERE id = 50; UPDATE t SET value = 1 WHERE id = 51; COMMIT');
+	$subscriber->wait_until('SELECT count(*) = 1 FROM pg_locks WHERE NOT granted');
+	$subscriber->query('ALTER SUBSCRIPTION subscriber SET (run_as_owner)');
+	$user->quit;
+	$subscriber->catch_up;
+	$publisher->query('UPDATE t SET value = 2 WHERE id = 51');
+	$subscriber->wait_until('SELECT NOT subenabled OR value = 2 FROM pg_subscription, t WHERE id = 51');
+	is($subscriber->query('SELECT value FROM t WHERE id = 51'), 1, "with run_as_owner, the table owner's privileges no longer count");
+	$subscriber->query('ALTER ROLE bare SUPERUSER; ALTER SUBSCRIPTION subscriber ENABLE');
+	$subscriber->catch_up;
+}
+
 {
 	my $row_locks = "SELECT coalesce(sum(count), 0) FROM pg_get_wal_stats('%s', pg_current_wal_flush_lsn(), true) WHERE \"resource_manager/record_type\" = 'Heap/LOCK'";
 	my $start = $subscriber->query('CREATE EXTENSION pg_walinspect; VACUUM FULL tree; SELECT pg_current_wal_flush_lsn()');

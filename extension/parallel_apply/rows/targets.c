@@ -14,6 +14,7 @@
 #include "access/table.h"
 #include "executor/executor.h"
 #include "executor/nodeModifyTable.h"
+#include "miscadmin.h"
 #include "parser/parse_relation.h"
 #include "partitions.h"
 #include "plain.h"
@@ -354,6 +355,9 @@ target_route(Target *root)
 void
 target_check_privilege(Target *target, AclMode mode)
 {
+	if (target->grantee != GetUserId())
+		target->granted = ACL_NO_RIGHTS;
+	target->grantee = GetUserId();
 	if ((target->granted & mode) == 0)
 		TargetPrivilegesCheck(target_table(target), mode);
 	target->granted |= mode;

@@ -30,6 +30,7 @@ typedef struct Target
 	TupleTableSlot *remote_row;
 	TupleTableSlot *local_row;
 	AclMode		granted;		/* privileges checked so far */
+	Oid			grantee;
 	struct Lookup *lookup;		/* for lookup.c */
 
 	/* While it is open. */
