@@ -22,6 +22,7 @@
 #define MIN_POOL_WORK		16
 #define QUICK_READINGS		256
 #define MIN_SLEEPS			8
+#define SLEEPS_TO_COUNT		4
 
 /* After a pause of this long, the backlog is another one. */
 #define PAUSE				(100 * MS)
@@ -183,13 +184,24 @@ pool_might_win(const Effort *effort, bool has_lasted, int64 largest_for_pool)
 	 * Time that went by for lack of a CPU does not count: workers would lack
 	 * one too.
 	 */
-	int64		time = effort->sleeps >= MIN_TRANSACTIONS ? effort->elapsed : effort->cpu;
+	int64		time = effort->sleeps >= SLEEPS_TO_COUNT ? effort->elapsed : effort->cpu;
 	bool		is_slow = time >= SLOW_TRANSACTION * effort->transactions ||
 		(time >= SLOW_CHANGE * effort->changes && time >= SLOW_MERGE * effort->commits) ||
 		(has_lasted && time >= QUICK_TRANSACTION * effort->transactions && time >= SLOW_MERGE * effort->commits);
 
 	return effort->transactions >= MIN_TRANSACTIONS && !warming_up && is_slow && !loses_hot_updates(effort) &&
 		effort->bytes <= largest_for_pool * effort->transactions;
+}
+
+/* Returns whether a window of inline apply has enough in it to judge by. */
+static bool
+is_complete(const Effort *window, int64 largest_for_pool)
+{
+	/* A few long waits look like a lack of CPU, until there have been more. */
+	if (window->sleeps > 0 && window->sleeps < SLEEPS_TO_COUNT && window->cpu < INLINE_WINDOW)
+		return false;
+	return window->elapsed >= INLINE_WINDOW &&
+		(window->transactions >= MIN_TRANSACTIONS || reads_are_slow(window) || window->bytes > largest_for_pool);
 }
 
 /* Returns whether the evidence so far speaks for the pool. */
@@ -257,8 +269,7 @@ governor_note_inline(Governor *governor, const Effort *effort, int64 largest_for
 	governor->last_noted = now;
 	governor->inline_time += effort->elapsed;
 	add_effort(&governor->window, effort);
-	if (window->elapsed < INLINE_WINDOW || (window->transactions < MIN_TRANSACTIONS && !reads_are_slow(window) &&
-											window->bytes <= largest_for_pool))
+	if (!is_complete(window, largest_for_pool))
 		return;
 
 	/*
