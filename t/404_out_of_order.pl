@@ -97,6 +97,24 @@ wait_for('the marker to go', sub { !markers() });
 $subscriber->set('pg_headway.apply_workers' => 4);
 
 make_gap();
+crash();
+$subscriber->configure(max_logical_replication_workers => 0);
+$subscriber->start;
+$subscriber->query('ALTER SUBSCRIPTION subscriber DISABLE');
+$subscriber->configure(max_logical_replication_workers => 4);
+$subscriber->restart;
+{
+	my $user = $subscriber->background_psql('postgres');
+	$user->query_safe('BEGIN; LOCK log');
+	$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
+	$subscriber->wait_until('SELECT count(*) = 1 FROM pg_locks WHERE NOT granted');
+	like($subscriber->status_detail, qr/^f\|.*until it has passed the transactions that were applied out of order/, 'until then, the status says why apply is as on stock');
+	$user->quit;
+}
+$subscriber->catch_up;
+wait_for('the marker to go', sub { !markers() });
+
+make_gap();
 $subscriber->query('CREATE ROLE upkeep IN ROLE pg_maintain, pg_monitor');
 $subscriber->query("SET ROLE upkeep; REFRESH MATERIALIZED VIEW headway.applied_ahead $_") for '', 'WITH NO DATA';
 $subscriber->query('DO $$ BEGIN REFRESH MATERIALIZED VIEW headway.applied_ahead; END $$; VACUUM FULL headway.applied_ahead');
@@ -166,6 +184,14 @@ $subscriber->wait_for_turn_waiters(1);
 $subscriber->open_gate;
 $subscriber->catch_up;
 is($subscriber->contents('u'), $publisher->contents('u'), 'a table with another unique index keeps its order');
+
+$subscriber->query("ALTER SUBSCRIPTION subscriber SET (synchronous_commit = 'on')");
+$subscriber->close_gate('SELECT');
+$subscriber->set(synchronous_standby_names => 'absent');
+$subscriber->wait_until("SELECT detail LIKE '%keeps the commit order, because its commits wait for synchronous standbys%' FROM headway.status WHERE feature = 'parallel_apply'");
+$subscriber->set(synchronous_standby_names => '');
+$subscriber->open_gate;
+$subscriber->query("ALTER SUBSCRIPTION subscriber SET (synchronous_commit = 'off')");
 
 $subscriber->set('pg_headway.preserve_commit_order' => 'on');
 wait_for('the marker to go', sub { !markers() });

@@ -50,6 +50,7 @@ is(merges(), 'f f', 'also while it is away');
 $subscriber->configure(archive_mode => 'on', archive_command => 'true');
 $subscriber->restart;
 is(merges(), 'f f', 'and so does an archive');
+like($subscriber->status_detail, qr/standby that reads the archive may decode/, 'as the status says');
 
 $subscriber->safe_psql('other', "SELECT pg_drop_replication_slot('elsewhere')");
 $subscriber->configure(wal_level => 'replica');

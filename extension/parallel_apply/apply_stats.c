@@ -1,12 +1,10 @@
 /*
  * apply_stats.c
- *		headway.apply, headway.apply_workers and the status row.
+ *		What apply's processes report, and headway.apply and headway.apply_workers.
  */
 #include "postgres.h"
 
-#include "access/commit_ts.h"
 #include "apply_stats.h"
-#include "decoders.h"
 #include "miscadmin.h"
 #include "replication/origin.h"
 #include "storage/ipc.h"
@@ -27,12 +25,9 @@ typedef struct SerialTable
 typedef struct SubscriptionStats
 {
 	Oid			subscription;
-	Oid			database;
 	pid_t		leader;
 	TimestampTz last_attached;
-	LeaderState state;
-	int			workers;
-	Obstacle	obstacle;
+	LeaderReport shown;
 	SerialTable serial_table;	/* protected by places_lock */
 } SubscriptionStats;
 
@@ -55,27 +50,10 @@ static WorkerStats *workers;	/* by ProcNumber */
 
 static SubscriptionStats *own_place = NULL;
 
-static const char *const obstacle_texts[] = {
-	[OBSTACLE_SKIP_SET] = "It applies inline until it has passed the transaction that is to be skipped.",
-	[OBSTACLE_SERIALIZABLE] = "It applies inline, because its transactions are serializable. Lower \"default_transaction_isolation\" for its owner.",
-	[OBSTACLE_CLOSING_GAPS] = "It applies as stock does until it has passed the transactions that were applied out of order.",
-	[OBSTACLE_NO_MEMORY] = "It applies inline, because it could not get dynamic shared memory; the server log has the error. Lower \"pg_headway.apply_buffer_size\", or enlarge /dev/shm.",
-	[OBSTACLE_NO_SLOTS] = "It applies inline, because no worker slot is spare. Raise \"max_worker_processes\".",
-	[OBSTACLE_START_FAILED] = "It applies inline, because its workers did not start. See the server log, and end any open transaction that alters the subscription.",
-	[OBSTACLE_FEW_SLOTS] = "Not all of its workers could start. Raise \"max_worker_processes\".",
-	[OBSTACLE_ORDER_NEEDS_EXTENSION] = "It keeps the commit order. Run CREATE EXTENSION pg_headway, or ALTER EXTENSION pg_headway UPDATE, in its database.",
-	[OBSTACLE_ORDER_FOR_STANDBYS] = "It keeps the commit order, because its commits wait for synchronous standbys.",
-};
-
-static const char *const decoder_texts[] = {
-	[DECODER_SLOT] = "It merges no transactions, because a logical slot may decode them.",
-	[DECODER_STANDBY] = "It merges no transactions, because a logical slot on a standby may decode them. If none is needed, lower \"wal_level\" to \"replica\".",
-	[DECODER_ARCHIVE] = "It merges no transactions, because a logical slot on a standby that reads the archive may decode them. If none is needed, lower \"wal_level\" to \"replica\".",
-};
-
 static const char *const serial_texts[] = {
 	[SERIAL_TRIGGER] = "a REPLICA or ALWAYS trigger",
 	[SERIAL_DEFAULT] = "inserts fill in a default that is not immutable",
+	[SERIAL_QUERY] = "a function that its rows call runs a query",
 	[SERIAL_NOT_COPIED] = "its first copy is not done",
 	[SERIAL_TABLE_CHANGING] = "it is locked, missing or has just been altered",
 	[SERIAL_NO_KEY] = "no unique index on published columns",
@@ -113,9 +91,10 @@ leave_places(int code, Datum argument)
 	workers[DatumGetInt32(argument)].pid = 0;
 	if (own_place->leader != MyProcPid)
 		return;
-	own_place->state = LEADER_OFF;
-	own_place->workers = 0;
-	own_place->obstacle = OBSTACLE_NONE;
+	own_place->shown = (LeaderReport)
+	{
+		.is_set = own_place->shown.is_set
+	};
 	own_place->leader = 0;
 }
 
@@ -135,7 +114,6 @@ choose_place(Oid subscription)
 	memset(best, 0, sizeof(SubscriptionStats));
 	counters_zero(counters_of(best), APPLY_COUNTERS);
 	best->subscription = subscription;
-	best->database = MyDatabaseId;
 	return best;
 }
 
@@ -164,9 +142,11 @@ void
 apply_report_leader(LeaderState state, int worker_count, Obstacle obstacle)
 {
 	take_place();
-	own_place->state = state;
-	own_place->workers = worker_count;
-	own_place->obstacle = obstacle;
+	own_place->shown.state = state;
+	own_place->shown.workers = worker_count;
+	own_place->shown.obstacle = obstacle;
+	own_place->shown.is_set = apply_workers > 0;
+	own_place->shown.batch_size = apply_batch_size;
 }
 
 void
@@ -197,34 +177,35 @@ apply_report_worker(WorkerState state, int transactions, XLogRecPtr remote_end, 
 	worker->pid = MyProcPid;
 }
 
-/* Adds a sentence about a subscription to the status, unless it is NULL. */
-static void
-add_detail(StringInfo detail, const SubscriptionStats *place, const char *sentence)
+/* Notes whether the changes of a table can take shortcuts.  One table that cannot is shown. */
+void
+apply_report_plainness(const LogicalRepRelation *table, bool is_plain)
 {
-	const char *name = sentence ? get_subscription_name(place->subscription, true) : NULL;
+	LeaderReport *shown;
 
-	if (name != NULL)
-		appendStringInfo(detail, "%sSubscription \"%s\": %s", detail->len > 0 ? " " : "", name, sentence);
+	take_place();
+	shown = &own_place->shown;
+	if (shown->irregular_id != (is_plain ? table->remoteid : InvalidOid))
+		return;
+	LWLockAcquire(places_lock, LW_EXCLUSIVE);
+	shown->irregular_id = is_plain ? InvalidOid : table->remoteid;
+	namestrcpy(&shown->irregular_schema, table->nspname);
+	namestrcpy(&shown->irregular_name, table->relname);
+	LWLockRelease(places_lock);
 }
 
-static bool
-report_status(StringInfo detail)
+/* Returns what the subscription's leader has reported, which is all zeroes if it never has. */
+LeaderReport
+apply_leader_report(Oid subscription)
 {
-	bool		active = false;
+	LeaderReport report = {0};
 
-	for (const SubscriptionStats *place = subscriptions; place < subscriptions + place_count; place++)
-	{
-		add_detail(detail, place, obstacle_texts[place->obstacle]);
-		if (place->state == LEADER_OFF)
-			continue;
-		active = true;
-		add_detail(detail, place, track_commit_timestamp ?
-				   "It merges no transactions, because \"track_commit_timestamp\" gives each its own time." :
-				   decoder_texts[possible_decoder(place->database)]);
-	}
-	if (!active && detail->len == 0 && apply_workers > 0)
-		appendStringInfoString(detail, "No subscription with this setting is running. Create or enable one; a setting of its owner or database acts when it next starts.");
-	return active;
+	LWLockAcquire(places_lock, LW_SHARED);
+	for (int i = 0; i < place_count; i++)
+		if (subscriptions[i].subscription == subscription)
+			report = subscriptions[i].shown;
+	LWLockRelease(places_lock);
+	return report;
 }
 
 /* Reserves the shared memory.  initialize() runs whenever that is made. */
@@ -237,7 +218,6 @@ apply_stats_init(void (*initialize) (void))
 	headway_reserve_counters("pg_headway apply counters", &counters, place_count * APPLY_COUNTERS);
 	headway_reserve_per_process("pg_headway apply workers", (void *) &workers, sizeof(WorkerStats), NULL);
 	headway_reserve_lock("HeadwayApplyStats", &places_lock);
-	headway_register_status("parallel_apply", "pg_headway.apply_workers", report_status);
 }
 
 /* Fills in the first two columns.  Returns false if the subscription is gone. */
@@ -267,11 +247,11 @@ put_subscription(FunctionCallInfo fcinfo, const SubscriptionStats *place, Counte
 
 	if (!identify(place->subscription, &name, values))
 		return;
-	values[column++] = Int32GetDatum(place->workers);
+	values[column++] = Int32GetDatum(place->shown.workers);
 	for (int counter = 0; counter < INLINE_TRANSACTIONS; counter++)
 		values[column++] = counter_datum(&counts[counter]);
 	values[column++] = TimestampTzGetDatum(headway_stats_reset_time());
-	values[column++] = CStringGetTextDatum(mode_texts[place->state]);
+	values[column++] = CStringGetTextDatum(mode_texts[place->shown.state]);
 	for (int counter = INLINE_TRANSACTIONS; counter < WORKER_MICROSECONDS; counter++)
 		values[column++] = counter_datum(&counts[counter]);
 	nulls[column] = pool_time == 0;

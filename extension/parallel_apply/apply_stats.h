@@ -62,6 +62,7 @@ typedef enum SerialReason
 {
 	SERIAL_TRIGGER,
 	SERIAL_DEFAULT,
+	SERIAL_QUERY,
 	SERIAL_NOT_COPIED,
 	SERIAL_TABLE_CHANGING,
 	SERIAL_NO_KEY,
@@ -78,10 +79,27 @@ typedef enum WorkerState
 	WORKER_READING_AHEAD,
 } WorkerState;
 
+/* How a subscription is being applied. */
+typedef struct LeaderReport
+{
+	bool		is_set;			/* apply_workers was not 0 in its last leader */
+	LeaderState state;
+	int			workers;
+	Obstacle	obstacle;
+	int			batch_size;
+
+	/* A table that is not plain, as the publisher names it. */
+	LogicalRepRelId irregular_id;	/* invalid if none is known */
+	NameData	irregular_schema;
+	NameData	irregular_name;
+} LeaderReport;
+
 extern void apply_stats_init(void (*initialize) (void));
 extern void apply_count(ApplyCounter counter, uint64 amount);
 extern void apply_report_leader(LeaderState state, int workers, Obstacle obstacle);
 extern void apply_report_serial_table(const LogicalRepRelation *table, SerialReason reason);
+extern void apply_report_plainness(const LogicalRepRelation *table, bool is_plain);
 extern void apply_report_worker(WorkerState state, int transactions, XLogRecPtr remote_end, pid_t awaited);
+extern LeaderReport apply_leader_report(Oid subscription);
 
 #endif							/* PARALLEL_APPLY_STATS_H */

@@ -5,6 +5,7 @@
 #include "postgres.h"
 
 #include "apply_stats.h"
+#include "apply_status.h"
 #include "decoders.h"
 #include "leader/leader.h"
 #include "out_of_order/gap_table.h"
@@ -105,6 +106,7 @@ parallel_apply_init(void)
 	headway_reserve_wait_event("HeadwayApplyPoolStop", &apply_waits.pool_stop);
 	headway_reserve_wait_event("HeadwayApplyBacklog", &apply_waits.backlog);
 	apply_stats_init(register_schedule_tranche);
+	headway_register_status("parallel_apply", "pg_headway.apply_workers", apply_status);
 	decoders_init();
 	setbacks_init();
 	gap_guards_init();

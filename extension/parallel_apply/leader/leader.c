@@ -228,6 +228,19 @@ apply_before_error(void)
 	apply_everything(NOT_SERIAL);
 }
 
+/* Between transactions, follows the setting that turns all this on and off. */
+static void
+follow_settings(void)
+{
+	if (apply_workers == 0 || gaps_are_open())
+	{
+		apply_everything(NOT_SERIAL);
+		steering_switch_off(gaps_are_open() ? OBSTACLE_CLOSING_GAPS : OBSTACLE_NONE);
+	}
+	else if (leader_state() == LEADER_OFF)
+		steering_switch_on();
+}
+
 void
 leader_starting(WalRcvStreamOptions *options, const char *system_identifier)
 {
@@ -239,6 +252,7 @@ leader_starting(WalRcvStreamOptions *options, const char *system_identifier)
 	steering_start();
 	progress_start(options->startpoint, connection_publisher_awaits_flush());
 	gaps_load(options, system_identifier);
+	follow_settings();
 }
 
 static void
@@ -285,19 +299,6 @@ gather(LogicalRepMsgType type, const StringInfoData *message)
 	work_off_if_full();
 	leader.naps_left = leader.has_backlog || (leader.in_transaction && leader.transaction_changes >= MANY_CHANGES) ? BACKLOG_NAPS : 0;
 	return true;
-}
-
-/* Between transactions, follows the setting that turns all this on and off. */
-static void
-follow_settings(void)
-{
-	if (apply_workers == 0 || gaps_are_open())
-	{
-		apply_everything(NOT_SERIAL);
-		steering_switch_off(gaps_are_open() ? OBSTACLE_CLOSING_GAPS : OBSTACLE_NONE);
-	}
-	else if (leader_state() == LEADER_OFF)
-		steering_switch_on();
 }
 
 static bool

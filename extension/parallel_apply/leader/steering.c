@@ -48,8 +48,10 @@ static struct
 								 * had no work */
 
 	int64		pool_last_used;
-	int64		pool_retry_at;
+	Obstacle	start_failure;	/* of the last pool */
+	int64		pool_retry_at;	/* after that */
 	int64		last_slot_check;
+	int64		last_review;	/* of the obstacle */
 }			steering;
 
 void
@@ -78,11 +80,25 @@ steering_largest_for_pool(void)
 	return apply_buffer_size * (1024 / BUFFER_SHARES);
 }
 
+/* Returns what rules out merges and the pool's batches. */
+static Obstacle
+obstacle_in_settings(void)
+{
+	if (MySubscription->skiplsn != InvalidXLogRecPtr)
+		return OBSTACLE_SKIP_SET;
+	return DefaultXactIsoLevel == XACT_SERIALIZABLE ? OBSTACLE_SERIALIZABLE : OBSTACLE_NONE;
+}
+
 static void
 report(void)
 {
-	apply_report_leader(steering.state, pool_ready_workers(),
-						steering.obstacle == OBSTACLE_NONE && pool != NULL ? pool_shortcoming() : steering.obstacle);
+	Obstacle	obstacle = steering.obstacle;
+
+	if (obstacle == OBSTACLE_NONE && steering.state != LEADER_OFF)
+		obstacle = obstacle_in_settings();
+	if (obstacle == OBSTACLE_NONE && pool != NULL)
+		obstacle = pool_shortcoming();
+	apply_report_leader(steering.state, pool_ready_workers(), obstacle);
 }
 
 /* The one place where the leader's state changes. */
@@ -168,26 +184,41 @@ end_catalog_access(bool began)
 static Obstacle
 prepare_state(LeaderState wanted, int64 now)
 {
-	Obstacle	obstacle;
 	bool		began;
 
-	if (wanted == LEADER_POOLED && MySubscription->skiplsn != InvalidXLogRecPtr)
-		return OBSTACLE_SKIP_SET;
-	if (wanted == LEADER_POOLED && DefaultXactIsoLevel == XACT_SERIALIZABLE)
-		return OBSTACLE_SERIALIZABLE;
+	if (wanted == LEADER_POOLED && obstacle_in_settings() != OBSTACLE_NONE)
+		return obstacle_in_settings();
 	if (pool != NULL)
 		return OBSTACLE_NONE;
-	if (now < steering.pool_retry_at)
-		return steering.obstacle;
+	if (steering.start_failure != OBSTACLE_NONE && now < steering.pool_retry_at)
+		return steering.start_failure;
 
 	rows_close_tables();
 	began = begin_catalog_access();
-	obstacle = pool_start();
+	steering.start_failure = pool_start();
 	end_catalog_access(began);
 	steering.last_slot_check = now;
-	if (obstacle != OBSTACLE_NONE)
-		steering.pool_retry_at = now + POOL_RETRY_US;
-	return obstacle;
+	steering.pool_retry_at = now + POOL_RETRY_US;
+	return steering.start_failure;
+}
+
+/* Forgets an obstacle that has gone, although no pool may have been wanted since, and shows the settings in force. */
+static void
+review_obstacle(int64 now)
+{
+	if (steering.obstacle == OBSTACLE_SKIP_SET || steering.obstacle == OBSTACLE_SERIALIZABLE)
+		steering.obstacle = obstacle_in_settings();
+	else if (steering.obstacle == OBSTACLE_NO_SLOTS && now - steering.last_slot_check > SLOT_CHECK_US)
+	{
+		bool		began = begin_catalog_access();
+
+		if (spare_worker_slots() > 0)
+			steering.obstacle = steering.start_failure = OBSTACLE_NONE;
+		end_catalog_access(began);
+		steering.last_slot_check = now;
+	}
+	steering.last_review = now;
+	report();
 }
 
 /* Stops a pool that is idle, outdated, or in the way of others. */
@@ -211,7 +242,6 @@ review_pool(int64 now)
 		unwanted = pool_has_wrong_size();
 		end_catalog_access(began);
 		steering.last_slot_check = now;
-		report();
 	}
 	if (unwanted)
 		steering_drop_pool();
@@ -320,6 +350,8 @@ steer(void)
 	measure(now);
 	if (pool != NULL)
 		review_pool(now);
+	if (now - steering.last_review > SLOT_CHECK_US)
+		review_obstacle(now);
 
 	wanted = apply_workers == 0 ? LEADER_INLINE : debug_force_apply_pool ? LEADER_POOLED : steering.governor.advice;
 	obstacle = wanted == LEADER_INLINE ? steering.obstacle : prepare_state(wanted, now);
@@ -353,9 +385,5 @@ steer_when_idle(void)
 		steering.last_step = 0;
 	if (pool != NULL)
 		review_pool(now);
-	if (steering.obstacle == OBSTACLE_SKIP_SET && MySubscription->skiplsn == InvalidXLogRecPtr)
-	{
-		steering.obstacle = OBSTACLE_NONE;
-		report();
-	}
+	review_obstacle(now);
 }

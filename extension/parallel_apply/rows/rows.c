@@ -334,7 +334,11 @@ rows_apply(Source *source, LogicalRepMsgType type, StringInfoData message, bool 
 
 	/* What core runs may read any table, or alter it. */
 	if (outcome != ROW_APPLIED)
+	{
 		rows_close_tables();
+		if (!source_is_plain(source, type))
+			apply_report_plainness(&source->entry->remoterel, false);
+	}
 	else if (change.root != NULL)
 	{
 		changes_not_counted++;

@@ -6,6 +6,7 @@
 
 #include "sources.h"
 
+#include "../apply_stats.h"
 #include "catalog/pg_subscription_rel.h"
 #include "libpq/pqformat.h"
 #include "optimizer/optimizer.h"
@@ -177,10 +178,11 @@ source_inspect(Source *source, Relation table)
 	 * partitions.
 	 */
 	source->fires_triggers = table->rd_rel->relkind == RELKIND_RELATION && table_fires_triggers(table);
-	source->has_irregular_partition = false;
+	source->has_irregular_partition = source->runs_queries = false;
 	memset(source->declines, 0, sizeof(source->declines));
 	inspect_defaults(source, table);
 	source->inspected_table = RelationGetRelid(table);
+	apply_report_plainness(&source->entry->remoterel, source_is_plain(source, LOGICAL_REP_MSG_INSERT));
 }
 
 /* Returns whether the table is in the subscription, and its first copy is done. */

@@ -30,6 +30,7 @@ typedef struct Source
 	bool		has_mutable_default;	/* in a column that is not published */
 	bool		has_irregular_default;	/* the same, for one that is not plain */
 	bool		has_irregular_partition;	/* as far as changes have shown */
+	bool		runs_queries;	/* the same, for the functions that it calls */
 
 	struct Target *target;		/* for targets.c */
 	uint64		declines[2];	/* for rows.c: of other changes, and of
@@ -79,7 +80,7 @@ source_is_plain(const Source *source, LogicalRepMsgType type)
 static inline bool
 source_is_barrier(const Source *source, LogicalRepMsgType type)
 {
-	return source->fires_triggers || (source->has_mutable_default && type == LOGICAL_REP_MSG_INSERT);
+	return source->fires_triggers || source->runs_queries || (source->has_mutable_default && type == LOGICAL_REP_MSG_INSERT);
 }
 
 /* Takes the role that core has for a table's changes, until leave_owner(). */
