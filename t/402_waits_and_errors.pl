@@ -116,6 +116,36 @@ prime();
 	$subscriber->query('DROP TRIGGER count_up ON t');
 }
 
+$subscriber->query(
+	q{CREATE FUNCTION code_of(wanted int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS
+		'BEGIN RETURN (SELECT code FROM public.u WHERE id = wanted); EXCEPTION WHEN OTHERS THEN RETURN -1; END';
+	ALTER TABLE t ADD code int GENERATED ALWAYS AS (public.code_of(value)) STORED});
+{
+	my $user = $subscriber->background_psql('postgres');
+	$subscriber->backlog('SELECT');
+	$subscriber->prime;
+	$user->query_safe('BEGIN; LOCK u');
+	$publisher->query('INSERT INTO t VALUES (40, 0)');
+	$subscriber->wait_until("SELECT EXISTS (SELECT FROM t WHERE id = 40) OR ($leader_waits)");
+	$user->quit;
+	$subscriber->catch_up;
+	is($subscriber->query('SELECT code FROM t WHERE id = 40'), 0, 'a function that catches errors waits for a lock, as on stock');
+
+	$subscriber->backlog('SELECT');
+	$subscriber->prime;
+	$subscriber->hold_at_gate('INSERT INTO u VALUES (7, 70)');
+	$publisher->query('INSERT INTO t VALUES (41, 7)');
+	$subscriber->wait_until("SELECT retries > 0 OR EXISTS (SELECT FROM headway.apply_workers WHERE state = 'waiting to commit') FROM headway.apply");
+	$subscriber->open_gate;
+	$subscriber->catch_up;
+	is($subscriber->query('SELECT code FROM t WHERE id = 41'), 70, 'a function that reads a table sees all earlier transactions');
+	$publisher->query('INSERT INTO t VALUES (42, 7)');
+	$subscriber->catch_up;
+	is($subscriber->query('SELECT retries, serial_barrier, serial_reason FROM headway.apply'),
+		'1|1|a function that its rows call runs a query', 'and the leader applies its table from then on');
+}
+$subscriber->query('ALTER TABLE t DROP code');
+
 prime();
 {
 	$subscriber->set(lock_timeout => '300ms');

@@ -134,12 +134,12 @@ $_->catch_up for $subscriber, $stock;
 is($subscriber->statistics("SELECT n_live_tup, n_ins_since_vacuum FROM pg_stat_user_tables WHERE relname = 'line'"),
 	'300|300', "a TRUNCATE resets the workers' earlier counts, and not their later ones");
 
-$subscriber->set(gin_pending_list_limit => '64kB');
-$subscriber->query("CREATE INDEX words ON line USING gin (to_tsvector('simple', filler)); CREATE EXTENSION pageinspect");
-$subscriber->backlog($subscriber->each_of(250, "INSERT INTO line SELECT -i, string_agg('w' || i * g, ' ') FROM generate_series(1, 30) g"));
-$subscriber->catch_up;
-$subscriber->wait_until("SELECT n_pending_pages <= 8 FROM gin_metapage_info(get_raw_page('words', 0))");
-is($subscriber->query("SET enable_seqscan = off; SELECT count(*) FROM line WHERE to_tsvector('simple', filler) @@ 'w30'"),
-	8, "workers keep a GIN index's pending list within its limit, and lose no entry");
+$_->set(gin_pending_list_limit => '512kB') for $subscriber, $stock;
+$subscriber->set('pg_headway.apply_batch_size' => 4);
+$_->query("CREATE INDEX words ON line USING gin (to_tsvector('simple', filler))") for $subscriber, $stock;
+($our, $stocks) = after_backlog(3000, "INSERT INTO line SELECT -i, string_agg('w' || (i * 30 + g) % 1000, ' ') FROM generate_series(1, 30) g",
+	"SELECT pg_relation_size('words')");
+cmp_ok($our, '<=', 1.1 * $stocks, "workers let a GIN index's pending list grow no longer than on stock");
+is($subscriber->query("SET enable_seqscan = off; SELECT count(*) FROM line WHERE to_tsvector('simple', filler) @@ 'w30'"), 90, 'and lose no entry');
 
 done_testing();

@@ -106,6 +106,8 @@ blame_table(const Batch *batch)
 		return;
 	if (batch->met_irregular)
 		source->has_irregular_partition = true;
+	else if (batch->met_query)
+		source->runs_queries = true;
 	else if (batch->met_barrier)
 		apply_report_serial_table(&source->entry->remoterel, SERIAL_TRIGGER);
 	else if (survey_blame(source))

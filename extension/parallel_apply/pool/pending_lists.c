@@ -5,7 +5,8 @@
  * The insert that finds such a list too long moves all of it into the index,
  * which takes as long as thousands of rows.  Within a batch, every younger one
  * would wait for that.  So a worker does it after its batch has committed,
- * while the others go on.
+ * while the others go on.  It starts at half the limit, because an index keeps
+ * the size that its longest list has given it.
  */
 #include "postgres.h"
 
@@ -18,17 +19,12 @@
 #include "access/xact.h"
 #include "catalog/index.h"
 #include "pending_lists.h"
-#include "utils/builtins.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 
-/* An insert still empties a list that has grown to this many times its limit. */
-#define LIMIT_FACTOR	4
-
 static List *grown_indexes = NIL;
-static bool has_met_gin = false;
 
-/* Notes a plain table that the batch writes to. */
+/* Notes a table that the batch writes to. */
 void
 pending_lists_note_table(Relation table)
 {
@@ -41,20 +37,7 @@ pending_lists_note_table(Relation table)
 		caller = MemoryContextSwitchTo(TopMemoryContext);
 		grown_indexes = list_append_unique_oid(grown_indexes, index);
 		MemoryContextSwitchTo(caller);
-		has_met_gin = true;
 	}
-}
-
-/* Has the inserts of the current transaction leave the lists alone. */
-void
-pending_lists_defer(void)
-{
-	char		limit[MAXINT8LEN + 1];
-
-	if (!has_met_gin)
-		return;
-	pg_lltoa(Min((int64) gin_pending_list_limit * LIMIT_FACTOR, MAX_KILOBYTES), limit);
-	set_for_transaction("gin_pending_list_limit", limit);
 }
 
 bool
@@ -63,16 +46,17 @@ pending_lists_have_grown(void)
 	return grown_indexes != NIL;
 }
 
-static bool
-is_too_long(Relation index)
+/* Returns the length of the list as a share of its limit. */
+static double
+fullness(Relation index)
 {
 	Buffer		buffer = ReadBuffer(index, GIN_METAPAGE_BLKNO);
-	int64		pages;
+	double		pages;
 
 	LockBuffer(buffer, GIN_SHARE);
 	pages = GinPageGetMeta(BufferGetPage(buffer))->nPendingPages;
 	UnlockReleaseBuffer(buffer);
-	return pages * BLCKSZ > GinGetPendingListCleanupSize(index) * INT64CONST(1024);
+	return pages * BLCKSZ / 1024 / GinGetPendingListCleanupSize(index);
 }
 
 /* A user's operator class would run as the wrong role here. */
@@ -85,44 +69,53 @@ compares_in_c(const GinState *state)
 	return true;
 }
 
-/* Does what an insert would, with its locks.  That is nothing if another process is at it. */
-static void
+/*
+ * Does what an insert would, with its locks.  That is nothing if another process
+ * is at it.  Returns whether the list is still full.
+ */
+static bool
 clean_list(Oid oid)
 {
 	Oid			table_oid = IndexGetRelation(oid, true);
 	Relation	table = OidIsValid(table_oid) ? try_table_open(table_oid, RowExclusiveLock) : NULL;
 	Relation	index = table != NULL ? try_index_open(oid, RowExclusiveLock) : NULL;
+	bool		is_full = false;
 
-	if (index != NULL && index->rd_rel->relam == GIN_AM_OID && index->rd_index->indisvalid && is_too_long(index))
+	if (index != NULL && index->rd_rel->relam == GIN_AM_OID && index->rd_index->indisvalid && fullness(index) > 0.5)
 	{
 		GinState   *state = palloc_object(GinState);
 
 		initGinState(state, index);
 		if (compares_in_c(state))
 			ginInsertCleanup(state, false, true, false, NULL);
+		is_full = fullness(index) >= 1;
 	}
 	if (index != NULL)
 		index_close(index, RowExclusiveLock);
 	if (table != NULL)
 		table_close(table, RowExclusiveLock);
+	return is_full;
 }
 
 static void
-clean_lists(void *unused)
+clean_lists(void *any_is_full)
 {
 	foreach_oid(index, grown_indexes)
-		clean_list(index);
+		* (bool *) any_is_full |= clean_list(index);
 }
 
-/* Between transactions, empties the lists that the last batch has made too long. */
-void
+/* Between transactions, empties the lists that the last batch has made long.  Returns whether one is still full. */
+bool
 pending_lists_clean(void)
 {
+	bool		any_is_full = false;
+
 	SetCurrentStatementStartTimestamp();
 	StartTransactionCommand();
-	if (attempt(clean_lists, NULL))
+	if (attempt(clean_lists, &any_is_full))
 		CommitTransactionCommand();
 	MemoryContextReset(ApplyMessageContext);
 	list_free(grown_indexes);
 	grown_indexes = NIL;
+	return any_is_full;
 }

@@ -8,8 +8,7 @@
 #include "utils/relcache.h"
 
 extern void pending_lists_note_table(Relation table);
-extern void pending_lists_defer(void);
 extern bool pending_lists_have_grown(void);
-extern void pending_lists_clean(void);
+extern bool pending_lists_clean(void);
 
 #endif							/* PARALLEL_APPLY_PENDING_LISTS_H */

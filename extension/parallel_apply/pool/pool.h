@@ -40,6 +40,8 @@ typedef struct Pool
 	bool		closing;		/* only batches that close a gap go on */
 	bool		abandoned;		/* not even those */
 	bool		has_shrunk;		/* a worker has given its slot up */
+	int			cleaners;		/* workers that see to GIN pending lists */
+	bool		cleaners_awaited;
 	PoolWorker	workers[MAX_APPLY_WORKERS];
 	Schedule	schedule;
 } Pool;

@@ -66,6 +66,7 @@ typedef struct Batch
 	int			conflicts_logged;
 	Oid			failed_in;		/* the publisher's relation, or invalid */
 	bool		met_barrier;
+	bool		met_query;
 	bool		met_irregular;
 } Batch;
 

@@ -284,7 +284,8 @@ survey_change(LogicalRepMsgType type, StringInfoData message)
 	if (!source->is_ready || source_is_barrier(source, type))
 	{
 		apply_report_serial_table(&source->entry->remoterel,
-								  !source->is_ready ? SERIAL_NOT_COPIED : source->fires_triggers ? SERIAL_TRIGGER : SERIAL_DEFAULT);
+								  !source->is_ready ? SERIAL_NOT_COPIED : source->fires_triggers ? SERIAL_TRIGGER :
+								  source->runs_queries ? SERIAL_QUERY : SERIAL_DEFAULT);
 		return SERIAL_BARRIER;
 	}
 	add_accesses(source, type, message);

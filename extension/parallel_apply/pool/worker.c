@@ -299,13 +299,13 @@ apply_batch(Batch *batch)
 			AbortOutOfAnyTransaction();
 			return BATCH_FAILED;
 		}
-		pending_lists_defer();
 		if (!merge_apply(&merge))
 		{
 			apply_count(RETRIES, 1);
 			batch->conflicts_logged = merge.conflicts_logged;
 			batch->failed_in = merge.source != NULL ? merge.source->id : InvalidOid;
 			batch->met_barrier = merge.met_barrier;
+			batch->met_query = merge.met_query;
 			batch->met_irregular = merge.met_irregular;
 			return worker.stands_back ? BATCH_QUEUED : BATCH_FAILED;
 		}
@@ -385,6 +385,37 @@ announce_outcome(Batch *batch, BatchState outcome)
 	pool_wake(pool->leader);
 }
 
+/*
+ * With the lock held, empties the pending lists that have grown long.  Only one
+ * process at a time can empty a list, and the others could outrun it without
+ * bound.  So they wait while a worker is at one that has reached its limit.
+ */
+static void
+tend_pending_lists(void)
+{
+	bool		is_full;
+
+	/* Another worker must take what the batch has made ready. */
+	pool_wake_for_work();
+	pool->cleaners++;
+	LWLockRelease(&pool->lock);
+	is_full = pending_lists_clean();
+	LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
+	if (--pool->cleaners == 0 && pool->cleaners_awaited)
+	{
+		pool->cleaners_awaited = false;
+		pool_wake_all();
+	}
+
+	while (is_full && pool->cleaners > 0 && !pool->closing)
+	{
+		pool->cleaners_awaited = true;
+		LWLockRelease(&pool->lock);
+		sleep_on_latch(apply_waits.work);
+		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
+	}
+}
+
 static void
 work(void)
 {
@@ -405,14 +436,8 @@ work(void)
 		outcome = run_batch(batch);
 		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
 		announce_outcome(batch, outcome);
-		if (!pending_lists_have_grown())
-			continue;
-
-		/* Another worker must take what the batch has made ready. */
-		pool_wake_for_work();
-		LWLockRelease(&pool->lock);
-		pending_lists_clean();
-		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
+		if (pending_lists_have_grown())
+			tend_pending_lists();
 	}
 }
 
@@ -473,6 +498,7 @@ apply_worker_main(Datum segment_handle)
 	worker.self = &pool->workers[(int) MyBgworkerEntry->bgw_extra[0]];
 
 	join_subscription();
+	merge_listen_for_queries();
 	before_shmem_exit(close_pool_at_exit, 0);
 	pqsignal(SIGTERM, on_sigterm);
 	work();

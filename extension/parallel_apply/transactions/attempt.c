@@ -32,6 +32,16 @@ needs_subtransaction(void)
 	return false;
 }
 
+/*
+ * Sees every error as it is raised.  A user's function may catch the refusal of
+ * a lock, and go on with a value that it would never have had on stock.
+ */
+static void
+note_refused_lock(void *was_refused)
+{
+	*(bool *) was_refused |= geterrcode() == ERRCODE_LOCK_NOT_AVAILABLE;
+}
+
 /* Ends the local transaction with nothing done, and resets what core leaves as the error found it. */
 static void
 recover(void)
@@ -62,6 +72,8 @@ bool
 attempt(void (*work) (void *argument), void *argument)
 {
 	bool		in_subtransaction = needs_subtransaction();
+	bool		was_refused = false;
+	ErrorContextCallback listener = {error_context_stack, note_refused_lock, &was_refused};
 	bool		gave_way;
 	ErrorData  *error;
 
@@ -69,10 +81,12 @@ attempt(void (*work) (void *argument), void *argument)
 	if (in_subtransaction)
 		BeginInternalSubTransaction(NULL);
 	lock_waits_refused = true;
+	error_context_stack = &listener;
 	error = catch_error(work, argument, ApplyMessageContext);
+	error_context_stack = listener.previous;
 	lock_waits_refused = false;
 	gave_way = give_way_stop();
-	if (error == NULL && !gave_way)
+	if (error == NULL && !gave_way && !was_refused)
 	{
 		if (in_subtransaction)
 			ReleaseCurrentSubTransaction();
@@ -85,6 +99,7 @@ attempt(void (*work) (void *argument), void *argument)
 		!(gave_way && error->sqlerrcode == ERRCODE_QUERY_CANCELED))
 		ReThrowError(error);
 	recover();
-	elog(DEBUG1, "pg_headway rolled back an attempt to apply faster: %s", gave_way ? "it held others up" : error->message);
+	elog(DEBUG1, "pg_headway rolled back an attempt to apply faster: %s",
+		 gave_way ? "it held others up" : was_refused ? "a lock was not free" : error->message);
 	return false;
 }

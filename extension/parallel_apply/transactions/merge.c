@@ -22,6 +22,7 @@
 #include "access/commit_ts.h"
 #include "access/xact.h"
 #include "attempt.h"
+#include "executor/executor.h"
 #include "give_way.h"
 #include "merge.h"
 #include "miscadmin.h"
@@ -74,6 +75,7 @@ static struct
 	int64		started;
 	LogicalRepMsgType change_type;
 	bool		must_end;		/* after this transaction */
+	bool		runs_users_code;
 	int			locks;
 	int			rewritten_bytes;
 }			running;
@@ -86,6 +88,7 @@ static struct
 }			redo;
 
 static HTAB *leaves = NULL;
+static ExecutorCheckPerms_hook_type earlier_permission_hook;
 
 /* Returns whether transactions may share a local one.  They would share its commit timestamp too. */
 bool
@@ -127,6 +130,26 @@ give_up(const char *reason)
 	ereport(ERROR, errcode(ERRCODE_T_R_SERIALIZATION_FAILURE), errmsg_internal("%s", reason));
 }
 
+/* Raises no error, which the function that runs the query might catch. */
+static bool
+note_query(List *range_table, List *tables, bool raises_error)
+{
+	if (running.merge != NULL && running.runs_users_code && tables != NIL)
+		running.merge->met_query = true;
+	return earlier_permission_hook == NULL || earlier_permission_hook(range_table, tables, raises_error);
+}
+
+/*
+ * In a worker, has a merge give up when a user's function uses a table.  That
+ * is as a trigger would: it needs all earlier transactions, and no later one.
+ */
+void
+merge_listen_for_queries(void)
+{
+	earlier_permission_hook = ExecutorCheckPerms_hook;
+	ExecutorCheckPerms_hook = note_query;
+}
+
 /* Applies all of a transaction but its COMMIT. */
 static void
 apply_changes(StringInfoData records)
@@ -140,6 +163,8 @@ apply_changes(StringInfoData records)
 
 		if (is_row_change(type) || type == LOGICAL_REP_MSG_BEGIN)
 			record_dispatch(message);
+		if (running.merge->met_query)
+			give_up("a function has run a query");
 	}
 }
 
@@ -195,6 +220,7 @@ merge_apply(Merge *merge)
 	running.number++;
 	running.started = apply_clock();
 	running.locks = running.rewritten_bytes = 0;
+	running.runs_users_code = false;
 
 	applied = attempt(apply_transactions, merge);
 	running.merge = NULL;
@@ -212,7 +238,7 @@ refuse_barrier(void)
 static void
 keep_alone(void)
 {
-	running.must_end = true;
+	running.must_end = running.runs_users_code = true;
 	running.merge->met_irregular = running.merge->transactions > 0;
 	if (running.merge->met_irregular)
 		give_up("the table is not plain");
@@ -319,7 +345,7 @@ note_table(Merge *merge, Relation table)
 		return leaf;
 	leaf->last_merge = running.number;
 	running.locks += 1 + list_length(table->rd_indexlist);
-	if (merge->worker != NULL && leaf->is_plain)
+	if (merge->worker != NULL)
 		merge->worker->table_used(table);
 	give_way_note_table(leaf->oid);
 	if (merge->source->entry->localreloid != leaf->oid)

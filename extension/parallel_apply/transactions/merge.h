@@ -20,7 +20,7 @@ typedef struct MergeCallbacks
 	bool		(*is_early) (void);
 	/* Returns once all older batches have committed, or raises an error. */
 	void		(*await_oldest) (void);
-	/* Runs before the first write to each plain table or partition. */
+	/* Runs before the first write to each table or partition. */
 	void		(*table_used) (Relation table);
 	/* Runs after the last change, while an error still means a retry. */
 	void		(*before_commit) (const Merge *merge);
@@ -44,11 +44,13 @@ struct Merge
 	/* After a failure. */
 	Source	   *source;			/* of the last change tried, or NULL */
 	bool		met_barrier;	/* only the leader may apply that change */
+	bool		met_query;		/* the same, as a user's function ran a query */
 	bool		met_irregular;	/* that change may not share a transaction */
 };
 
 extern bool merging_is_allowed(void);
 extern bool merge_may_share(const Transaction *transaction);
+extern void merge_listen_for_queries(void);
 extern bool merge_apply(Merge *merge);
 extern void merge_begin_redo(int conflicts_logged);
 extern void merge_end_redo(void);
