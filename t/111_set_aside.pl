@@ -254,7 +254,7 @@ subtest 'the target "immediate"' => sub {
 	$standby->kill_all;
 };
 
-for my $extent ('ends before the tail', 'covers the tail')
+for my $extent ('ends before the tail', 'has old bytes in place of the tail', 'covers the tail')
 {
 	subtest "restore_command gives an unfinished segment that $extent" => sub {
 		my $archive = PostgreSQL::Test::Utils::tempdir();
@@ -268,7 +268,8 @@ for my $extent ('ends before the tail', 'covers the tail')
 		$primary->finish_commits;
 		$end = $primary->lsn('flush') if $extent =~ /covers/;
 		my $length = $primary->query("SELECT file_offset FROM pg_walfile_name_offset('$end')");
-		append_to_file("$archive/" . $segment =~ s{.*/}{}r, pack 'a1048576', substr slurp_file($segment), 0, $length);
+		my $rest = ($extent =~ /old bytes/ ? 'x' : "\0") x (2**20 - $length);
+		append_to_file("$archive/" . $segment =~ s{.*/}{}r, substr(slurp_file($segment), 0, $length) . $rest);
 
 		$standby->power_cut(loss => 100);
 		$standby->configure(restore_command => "cp $archive/%f %p");

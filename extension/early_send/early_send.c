@@ -10,6 +10,7 @@
 #include "hold/hold.h"
 #include "mark.h"
 #include "primary/primary.h"
+#include "replication/syncrep.h"
 #include "standby/standby.h"
 #include "utils/guc.h"
 
@@ -26,7 +27,7 @@ why_not_on_standby(void)
 
 	if (wal.put_back != InvalidXLogRecPtr)
 		return "Unconfirmed WAL was replayed, for a recovery target or a promotion that was interrupted. Let this standby follow a server that has that WAL, or promote it.";
-	if (!WalRcvStreaming())
+	if (!receiver->is_streaming)
 		return "This standby is not streaming. Check \"primary_conninfo\" and the server log.";
 	if (!receiver->is_greeted)
 		return "The upstream server does not offer early send. Preload the same release of pg_headway there.";
@@ -49,6 +50,22 @@ why_not_on_primary(void)
 	return "No synchronous standby takes early WAL. Turn \"pg_headway.early_send\" on there too, let it catch up, and check both servers' logs.";
 }
 
+/* Some standby gets early WAL.  Commits gain only if those that they wait for do. */
+static void
+report_lost_gain(StringInfo detail)
+{
+	SyncRepStandbyData *standbys;
+	int			count = SyncRepGetCandidateStandbys(&standbys);
+	int			plain = 0;
+
+	for (int i = 0; i < count; i++)
+		plain += sender_at(standbys[i].walsnd_index)->state != SENDER_EARLY;
+	if (quorum_is_defined() && count < SyncRepConfig->num_sync)
+		appendStringInfoString(detail, "Commits wait, because too few synchronous standbys are streaming.");
+	else if (plain > 0)
+		appendStringInfo(detail, "No early WAL goes to %d of the %d standbys that commits wait for. Read \"headway.status\" there.", plain, count);
+}
+
 static bool
 report_status(StringInfo detail)
 {
@@ -59,6 +76,8 @@ report_status(StringInfo detail)
 	obstacle = RecoveryInProgress() ? why_not_on_standby() : why_not_on_primary();
 	if (obstacle != NULL)
 		appendStringInfoString(detail, obstacle);
+	else if (!RecoveryInProgress())
+		report_lost_gain(detail);
 	return obstacle == NULL;
 }
 

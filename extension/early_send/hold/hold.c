@@ -106,8 +106,9 @@ candidate_has_failover_slot(void)
 }
 
 /*
- * May this walsender be streaming a table's first changes to a candidate?
- * Nothing names its subscription, so the same host, role and database count.
+ * May this walsender be synchronizing a table of a candidate?  Nothing names its
+ * subscription, so the same host, role and database count.  Making the slot is
+ * part of it: the worker has locked the table by then, which can block apply.
  */
 static bool
 may_sync_table_of_candidate(void)
@@ -115,7 +116,7 @@ may_sync_table_of_candidate(void)
 	Oid			subscription;
 	Oid			table;
 
-	if (MyWalSnd->state == WALSNDSTATE_STARTUP || sscanf(application_name, "pg_%u_sync_%u_", &subscription, &table) != 2)
+	if (sscanf(application_name, "pg_%u_sync_%u_", &subscription, &table) != 2)
 		return false;
 	for (int i = 0; i < max_wal_senders; i++)
 		if (is_candidate(i) && sender_at(i)->client == sender_attach()->client)
@@ -172,9 +173,9 @@ log_absent_quorum(bool is_waiting)
 	is_logged = is_stalled;
 }
 
-/* Returns how much of the flushed WAL this walsender may send, given how much it has sent. */
+/* Returns how much of the flushed WAL this walsender may send. */
 XLogRecPtr
-hold_back(XLogRecPtr sent, XLogRecPtr flushed)
+hold_back(XLogRecPtr flushed)
 {
 	Sender	   *self = sender_attach();
 	XLogRecPtr	quorum;
@@ -187,8 +188,6 @@ hold_back(XLogRecPtr sent, XLogRecPtr flushed)
 	log_absent_quorum(self->waiting);
 	if (self->waiting)
 		sender_check_again_in(RECHECK_MS);
-	if (self->waiting && sent >= quorum && MyReplicationSlot == NULL)
-		withheld_note(sent, flushed);
 	return Min(quorum, flushed);
 }
 
@@ -270,20 +269,34 @@ hold_wake_senders(void)
 }
 
 static bool
+every_client_is_candidate(void)
+{
+	const char *name = SyncRepConfig->member_names;
+
+	for (int i = 0; i < SyncRepConfig->nmembers; i++, name += strlen(name) + 1)
+		if (strcmp(name, "*") == 0)
+			return true;
+	return false;
+}
+
+static bool
 report_status(StringInfo detail)
 {
+	SyncRepStandbyData *standbys;
+
 	if (!hold_async_senders)
 		return false;
 	if (RecoveryInProgress())
 		appendStringInfoString(detail, "A standby has no quorum. The setting takes effect when it is promoted.");
 	else if (!quorum_is_defined())
 		appendStringInfoString(detail, "There is no quorum to wait for. Set \"synchronous_standby_names\".");
+	else if (every_client_is_candidate())
+		appendStringInfoString(detail, "Only the SQL functions are held, because \"*\" makes every client a candidate. Name the standbys in \"synchronous_standby_names\".");
 	else if (!quorum_is_connected())
-	{
 		appendStringInfoString(detail, "Too few synchronous standbys are connected, so asynchronous clients get no WAL. Bring the standbys back.");
-		return true;
-	}
-	return detail->len == 0;
+	else if (SyncRepGetCandidateStandbys(&standbys) < SyncRepConfig->num_sync)
+		appendStringInfoString(detail, "Too few synchronous standbys have caught up and report their flushes, so asynchronous clients get no WAL.");
+	return hold_is_on();
 }
 
 void

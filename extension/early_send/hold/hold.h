@@ -13,7 +13,7 @@ extern bool quorum_is_defined(void);
 extern int	connected_candidates(void);
 extern void hold_refresh_priority(void);
 extern bool hold_applies_to_sender(bool stopping);
-extern XLogRecPtr hold_back(XLogRecPtr sent, XLogRecPtr flushed);
+extern XLogRecPtr hold_back(XLogRecPtr flushed);
 extern XLogRecPtr hold_cap_position(XLogRecPtr reported);
 extern void hold_await_quorum_for_stop(XLogRecPtr flushed);
 pg_noreturn extern void hold_end_logical_stream(void);
@@ -23,7 +23,7 @@ extern void hold_wake_senders(void);
 /* withheld.c: keeps the WAL that clients without a slot have yet to get */
 extern void withheld_init(void);
 extern XLogRecPtr quorum_flushed(void);
-extern void withheld_note(XLogRecPtr from, XLogRecPtr upto);
+extern void withheld_note(XLogRecPtr from, XLogRecPtr upto, TimeLineID timeline);
 extern XLogRecPtr withheld_oldest_needed(XLogRecPtr by_slots, XLogRecPtr end);
 
 #endif							/* EARLY_SEND_HOLD_H */

@@ -9,9 +9,12 @@
  */
 #include "postgres.h"
 
+#include <unistd.h>
+
 #include "headway.h"
 
 #include "access/xlog.h"
+#include "access/xlog_internal.h"
 #include "hold.h"
 #include "replication/syncrep.h"
 #include "replication/walsender.h"
@@ -63,9 +66,22 @@ is_over(const Withheld *stretch, XLogRecPtr horizon)
 	return horizon >= stretch->upto + length_of(stretch);
 }
 
-/* In a held walsender, which has sent all that it may. */
+/* Stock turns such a client away at once.  Noting its lag would keep as much WAL, for nobody. */
+static void
+refuse_if_removed(XLogRecPtr position, TimeLineID timeline)
+{
+	char		path[MAXPGPATH];
+
+	XLogFilePath(path, timeline, position / wal_segment_size, wal_segment_size);
+	if (access(path, F_OK) != 0 && errno == ENOENT)
+		ereport(ERROR,
+				errcode_for_file_access(),
+				errmsg("requested WAL segment %s has already been removed", last_dir_separator(path) + 1));
+}
+
+/* In a held physical walsender without a slot, which has sent all that it may. */
 void
-withheld_note(XLogRecPtr from, XLogRecPtr upto)
+withheld_note(XLogRecPtr from, XLogRecPtr upto, TimeLineID timeline)
 {
 	Withheld	stretch = {from, upto};
 	XLogRecPtr	horizon;
@@ -73,6 +89,7 @@ withheld_note(XLogRecPtr from, XLogRecPtr upto)
 	/* Core removes whole segments, and never the current one. */
 	if (from / wal_segment_size >= upto / wal_segment_size)
 		return;
+	refuse_if_removed(from, timeline);
 	horizon = stock_horizon(upto);
 
 	LWLockAcquire(withheld_lock, LW_EXCLUSIVE);

@@ -224,7 +224,9 @@ plan_physical(XLogRecPtr sent, XLogRecPtr flushed, TimeLineID timeline, bool his
 	if (held)
 	{
 		enter_state(self, SENDER_HELD);
-		limit = hold_back(sent, flushed);
+		limit = hold_back(flushed);
+		if (sent >= limit && MyReplicationSlot == NULL)
+			withheld_note(sent, flushed, timeline);
 	}
 	else if (could_send_early && is_candidate && (client.status.flags & STATUS_READY) && !stopping &&
 			 (sent >= flushed || MyWalSnd->state == WALSNDSTATE_STREAMING))
@@ -265,7 +267,7 @@ plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
 	enter_state(self, held ? SENDER_HELD : SENDER_PLAIN);
 	if (held && stopping)
 		hold_await_quorum_for_stop(flushed);
-	limit = held ? hold_back(wanted, flushed) : Min(flushed, limit_of_cascades());
+	limit = held ? hold_back(flushed) : Min(flushed, limit_of_cascades());
 
 	/* A confirmation wakes only physical walsenders. */
 	if (!held && limit < flushed)

@@ -89,6 +89,20 @@ would_lose_commit(const StandbyWal *wal, XLogRecPtr agreed, TimeLineID timeline,
 }
 
 /*
+ * restore_command may give a segment that was still being written, with zeros or
+ * a recycled file's old bytes for the rest.  A primary that has lost records of
+ * the tail pads beyond its end, so a copy that stops sooner proves nothing.
+ */
+static bool
+ends_before_tail(const Tail *tail, const WalFile *copy, const WalFile *bytes, XLogRecPtr difference)
+{
+	if (wal_files_differ(copy, bytes, difference, tail->end, true) == tail->end)
+		return true;
+	return !wal_file_has_page(copy, tail->timeline, TYPEALIGN64(XLOG_BLCKSZ, tail->end)) &&
+		difference < tail_scan(tail, NULL, NULL);
+}
+
+/*
  * Returns whether the copy may replace the segment that has unconfirmed WAL, and
  * if so from where it proves the tail dead.
  */
@@ -104,13 +118,9 @@ may_replace(const StandbyWal *wal, const char *path, const char *name, TimeLineI
 		return false;
 	if (has_tail(wal) && tail_open(&bytes))
 	{
-		/*
-		 * restore_command may give a segment that is still being written,
-		 * with zeros for the rest.
-		 */
 		*difference = wal_files_differ(&copy, &bytes, wal->tail.start, wal->tail.end, false);
 		is_shorter = timeline == wal->tail.timeline && *difference < wal->tail.end &&
-			wal_files_differ(&copy, &bytes, *difference, wal->tail.end, true) == wal->tail.end;
+			ends_before_tail(&wal->tail, &copy, &bytes, *difference);
 		wal_file_close(&bytes);
 	}
 	may = !is_shorter && !contradicts_replay(wal, &copy, name) && !would_lose_commit(wal, *difference, timeline, name);

@@ -5,6 +5,8 @@
  */
 #include "postgres.h"
 
+#include <sys/stat.h>
+
 #include "headway.h"
 
 #include "../mark.h"
@@ -32,6 +34,21 @@ backup_limit(void)
 	return Max(replaying, Min(flushed, cap));
 }
 
+/* Links may lead there, so the name does not tell. */
+static bool
+lies_in_pg_wal(const char *path)
+{
+	char		directory[MAXPGPATH];
+	struct stat given;
+	struct stat own;
+
+	strlcpy(directory, path, sizeof(directory));
+	get_parent_directory(directory);
+	if (stat(directory, &given) != 0 || stat(XLOGDIR, &own) != 0)
+		report_file_failure(ERROR, "examine the directory of", path);
+	return given.st_dev == own.st_dev && given.st_ino == own.st_ino;
+}
+
 /* Zeroes the unconfirmed part of what SQL has read from a segment, which is how pg_rewind copies it. */
 void
 hide_unconfirmed_wal(const char *path, int fd, off_t offset, char *data, Size length)
@@ -43,7 +60,7 @@ hide_unconfirmed_wal(const char *path, int fd, off_t offset, char *data, Size le
 	XLogRecPtr	limit;
 	Size		confirmed;
 
-	if (!is_marked() || !RecoveryInProgress() || separator == NULL || !IsXLogFileName(separator + 1))
+	if (!is_marked() || !RecoveryInProgress() || separator == NULL || !IsXLogFileName(separator + 1) || !lies_in_pg_wal(path))
 		return;
 	XLogFromFileName(separator + 1, &timeline, &segment, wal_segment_size);
 	start = segment * wal_segment_size + offset;

@@ -35,7 +35,6 @@
 /* What this walreceiver knows about its stream. */
 typedef struct Connection
 {
-	bool		is_streaming;
 	WalReceiverConn *handle;	/* NULL until it has first slept */
 	TimeLineID	timeline;
 	Stream		stream;
@@ -198,7 +197,7 @@ stream_ended(void)
 {
 	connection.is_ready = false;
 	stream_close(connection.synced);
-	connection.is_streaming = false;
+	receiver->is_streaming = false;
 	if (AllowCascadeReplication())
 		WalSndWakeup(true, false);
 }
@@ -223,7 +222,7 @@ exit_awaiting_confirmation(int code, Datum argument)
 	long		remaining = LAST_CONFIRMATION_MS;
 
 	/* The state is WALRCV_STOPPING if the startup process stops us. */
-	if (!told_to_stop || !connection.is_streaming || connection.handle == NULL || WalRcv->walRcvState == WALRCV_STOPPING)
+	if (!told_to_stop || !receiver->is_streaming || connection.handle == NULL || WalRcv->walRcvState == WALRCV_STOPPING)
 		return;
 	while (connection.stream.confirmed < written && remaining > 0)
 	{
@@ -246,7 +245,7 @@ static void
 exit_setting_aside(int code, Datum argument)
 {
 	/* Once the stream has ended, the startup process owns the shared state. */
-	if (!connection.is_streaming)
+	if (!receiver->is_streaming)
 		return;
 	XLogWalRcvFlush(true, connection.timeline);
 	publish_if_confirmed();
@@ -289,7 +288,7 @@ stream_starting(XLogRecPtr start, TimeLineID timeline, TimeLineID upstream_timel
 		before_shmem_exit(exit_awaiting_confirmation, 0);
 		before_shmem_exit(exit_writing, 0);
 	}
-	connection.is_streaming = true;
+	receiver->is_streaming = true;
 	connection.handle = NULL;
 	connection.timeline = timeline;
 	connection.stream.received = connection.stream.confirmed = connection.synced = connection.published = start;

@@ -84,6 +84,7 @@ extern XLogRecPtr wal_file_differs_from_data(const WalFile *file, XLogRecPtr fro
 extern XLogRecPtr wal_files_differ(const WalFile *file, const WalFile *other, XLogRecPtr from, XLogRecPtr to, bool except_zeros);
 extern pg_crc32c wal_file_crc(const WalFile *file, XLogRecPtr from, XLogRecPtr to);
 extern void wal_file_copy(const WalFile *source, const WalFile *target, XLogRecPtr from, XLogRecPtr to);
+extern bool wal_file_has_page(const WalFile *file, TimeLineID timeline, XLogRecPtr page);
 extern bool segment_has_page(TimeLineID timeline, XLogRecPtr page);
 extern XLogRecPtr segment_end_of_pages(TimeLineID timeline, XLogRecPtr from);
 extern void segment_zero(TimeLineID timeline, XLogRecPtr from, XLogRecPtr to);
@@ -142,6 +143,7 @@ extern void hide_unconfirmed_wal(const char *path, int fd, off_t offset, char *d
 /* receiver.c: the walreceiver's hooks, and what it shows of its stream */
 typedef struct Receiver
 {
+	bool		is_streaming;	/* core says so while it still connects */
 	bool		is_greeted;
 	uint8		hello;			/* the flags of the last greeting */
 	pg_atomic_uint64 synced;

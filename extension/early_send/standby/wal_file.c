@@ -161,8 +161,8 @@ wal_file_copy(const WalFile *source, const WalFile *target, XLogRecPtr from, XLo
 }
 
 /* A recycled segment holds pages of another address, or of an abandoned timeline. */
-static bool
-has_page(const WalFile *file, TimeLineID timeline, XLogRecPtr page)
+bool
+wal_file_has_page(const WalFile *file, TimeLineID timeline, XLogRecPtr page)
 {
 	XLogPageHeaderData header;
 
@@ -179,7 +179,7 @@ segment_has_page(TimeLineID timeline, XLogRecPtr page)
 
 	if (!segment_open(&file, timeline, page))
 		return false;
-	found = has_page(&file, timeline, page);
+	found = wal_file_has_page(&file, timeline, page);
 	wal_file_close(&file);
 	return found;
 }
@@ -194,7 +194,7 @@ segment_end_of_pages(TimeLineID timeline, XLogRecPtr from)
 
 	if (from >= last_page || !segment_open(&file, timeline, from))
 		return from;
-	while (page < last_page && has_page(&file, timeline, page))
+	while (page < last_page && wal_file_has_page(&file, timeline, page))
 		page += XLOG_BLCKSZ;
 	wal_file_close(&file);
 	return page;
