@@ -74,5 +74,23 @@ $locker->quit;
 $primary->query('INSERT INTO added VALUES (1)');
 $subscriber->wait_until('TABLE added', 1);
 pass("the hold does not block a candidate through its table synchronization's lock");
+$_->stop('immediate') for $subscriber, $primary;
+
+{
+	# The WAL writer flushes only the whole pages of an open transaction, so the tail begins inside a record.
+	my ($dying, $standby) = Headway::EarlySender->launch_cluster(1);
+	my $writer = $dying->background_psql('postgres');
+	$writer->query_safe("BEGIN; SELECT pg_logical_emit_message(true, '', repeat('x', 30000))");
+	$dying->wait_until('SELECT pg_current_wal_insert_lsn() - pg_current_wal_flush_lsn() < 8192');
+	$standby->wait_until("SELECT published_lsn >= '" . $dying->lsn('flush') . "' FROM headway.wal_receiver");
+	$dying->commit_unflushed('unconfirmed', $standby);
+	$standby->stop;
+	$dying->lose_unflushed;
+	$writer->{run}->kill_kill;
+	$standby->configure(primary_conninfo => '');
+	$standby->start_and_settle;
+	is($standby->query('SELECT published_lsn <= pg_last_wal_replay_lsn() FROM headway.wal_receiver'),
+		't', 'a start shows the WAL summarizer no position that a stream would take back');
+}
 
 done_testing();

@@ -19,6 +19,7 @@ static void
 before_redo(void)
 {
 	StandbyWal	wal;
+	XLogRecPtr	end;
 
 	targets_share_time();
 
@@ -28,10 +29,17 @@ before_redo(void)
 	 */
 	if (!(found_files || (is_marked() && ArchiveRecoveryRequested)) || WalRcvStreaming())
 		return;
-	survey_wal();
+	end = survey_wal();
 	wal = standby_wal();
+
+	/*
+	 * The first request for a stream takes the position back to the start of
+	 * its segment.  The WAL summarizer must not see it fall, so offer no more
+	 * than that, or than replay will have reached.
+	 */
+	end = Max(end, wal.confirmed - wal.confirmed % wal_segment_size);
 	if (ArchiveRecoveryRequested)
-		XLogWalRcvPublish(wal.confirmed, wal.timeline);
+		XLogWalRcvPublish(Min(end, wal.confirmed), wal.timeline);
 }
 
 static void

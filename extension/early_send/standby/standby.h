@@ -122,7 +122,7 @@ extern void take_back_unreplayed(void);
 
 /* survey.c: what a start finds in pg_wal */
 extern bool set_aside_at_start(const ControlFileData *control);
-extern void survey_wal(void);
+extern XLogRecPtr survey_wal(void);
 
 /* targets.c: recovery targets in the tail */
 extern void targets_init(void);

@@ -232,8 +232,11 @@ history_of_replay(List *target_history)
 	return readTimeLineHistory(replay_timeline());
 }
 
-/* In the startup process, with no stream running: learns what a promotion would find. */
-void
+/*
+ * In the startup process, with no stream running: learns what a promotion would
+ * find.  Returns the end of the last whole record in the segments.
+ */
+XLogRecPtr
 survey_wal(void)
 {
 	List	   *history = readTimeLineHistory(recoveryTargetTLI);
@@ -267,4 +270,5 @@ survey_wal(void)
 	range_is_unknown = false;
 	list_free(own_history);
 	list_free_deep(history);
+	return end;
 }
