@@ -182,7 +182,10 @@ sub start_and_settle
 	my ($self) = @_;
 	my $offset = -s $self->logfile;
 	$self->start;
-	$self->wait_for_log(qr/waiting for WAL to become available|started streaming/, $offset);
+
+	# It logs no wait if a try to connect took longer than the time between tries.
+	$self->wait_for_log(qr/waiting for WAL to become available|started streaming|(?:could not connect to the primary.*){2}/s,
+		$offset);
 	return;
 }
 
