@@ -24,6 +24,9 @@
 #define MIN_SLEEPS			8
 #define SLEEPS_TO_COUNT		4
 
+/* In commit order, workers can overlap only waits that are this few transactions apart. */
+#define NEAR_WAITS			8
+
 /* After a pause of this long, the backlog is another one. */
 #define PAUSE				(100 * MS)
 
@@ -195,10 +198,13 @@ pool_might_win(const Effort *effort, bool has_lasted, int64 largest_for_pool)
 
 /* Returns whether a window of inline apply has enough in it to judge by. */
 static bool
-is_complete(const Effort *window, int64 largest_for_pool)
+is_complete(const Governor *governor, int64 largest_for_pool)
 {
+	const Effort *window = &governor->window;
+	bool		waits_could_overlap = governor->may_overtake || window->transactions <= NEAR_WAITS * window->sleeps;
+
 	/* A few long waits look like a lack of CPU, until there have been more. */
-	if (window->sleeps > 0 && window->sleeps < SLEEPS_TO_COUNT && window->cpu < INLINE_WINDOW)
+	if (waits_could_overlap && window->sleeps > 0 && window->sleeps < SLEEPS_TO_COUNT && window->cpu < INLINE_WINDOW)
 		return false;
 	return window->elapsed >= INLINE_WINDOW &&
 		(window->transactions >= MIN_TRANSACTIONS || reads_are_slow(window) || window->bytes > largest_for_pool);
@@ -269,7 +275,7 @@ governor_note_inline(Governor *governor, const Effort *effort, int64 largest_for
 	governor->last_noted = now;
 	governor->inline_time += effort->elapsed;
 	add_effort(&governor->window, effort);
-	if (!is_complete(window, largest_for_pool))
+	if (!is_complete(governor, largest_for_pool))
 		return;
 
 	/*

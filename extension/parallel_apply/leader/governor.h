@@ -26,6 +26,8 @@ typedef struct Governor
 {
 	LeaderState advice;			/* never LEADER_OFF */
 	int64		advised_at;
+	bool		may_overtake;	/* the pool would commit out of order; set by
+								 * the caller */
 
 	Effort		window;			/* since the last judgement */
 	int64		window_start;

@@ -276,6 +276,7 @@ end_stretch(int64 now)
 	 * rows to come.
 	 */
 	stretch->reads = stretch->new_tables > 0 ? 0 : end.reads - start.reads;
+	steering.governor.may_overtake = !preserve_commit_order;
 	governor_note_inline(&steering.governor, stretch, steering_largest_for_pool(), now);
 	memset(stretch, 0, sizeof(Effort));
 	steering.stretch_start = end;

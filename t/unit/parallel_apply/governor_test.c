@@ -123,24 +123,29 @@ uneven_work_goes_to_the_pool(void **state)
 	assert_in_range(1000 * pooled / now, 930, 1000);
 }
 
-/* Returns the advice after a second of work in which each 100 transactions take 1 ms of CPU and 20 ms without. */
+/* Returns the advice after a second of work in which each so many transactions take 1 ms of CPU and 20 ms without. */
 static LeaderState
-advice_after_stalls(int sleeps_each)
+advice_after_stalls(int count, int sleeps, bool may_overtake)
 {
-	Effort		effort = {.elapsed = 21000,.transactions = 100,.changes = 100,.commits = 100,.cpu = 1000,.sleeps = sleeps_each};
+	Effort		effort = {.elapsed = 21000,.transactions = count,.changes = count,.commits = count,.cpu = 1000,.sleeps = sleeps};
 	Governor	governor;
 
 	governor_init(&governor);
+	governor.may_overtake = may_overtake;
 	for (int64 now = effort.elapsed; now < 1000000; now += effort.elapsed)
 		governor_note_inline(&governor, &effort, PG_INT32_MAX, now);
 	return governor.advice;
 }
 
 static void
-rare_waits_get_a_trial_and_a_lack_of_cpu_does_not(void **state)
+long_waits_get_a_trial_if_they_could_overlap(void **state)
 {
-	assert_int_equal(advice_after_stalls(1), LEADER_POOLED);
-	assert_int_equal(advice_after_stalls(0), LEADER_INLINE);
+	assert_int_equal(advice_after_stalls(100, 1, true), LEADER_POOLED);
+	assert_int_equal(advice_after_stalls(100, 1, false), LEADER_INLINE);
+	assert_int_equal(advice_after_stalls(3, 1, false), LEADER_POOLED);
+
+	/* Without a sleep, the time went by for lack of a CPU. */
+	assert_int_equal(advice_after_stalls(100, 0, true), LEADER_INLINE);
 }
 
 /* Each burst ends just after the pool has been called. */
@@ -207,7 +212,7 @@ main(void)
 		cmocka_unit_test(a_pool_that_wins_keeps_its_turn),
 		cmocka_unit_test(a_pool_that_loses_gets_only_trials),
 		cmocka_unit_test(uneven_work_goes_to_the_pool),
-		cmocka_unit_test(rare_waits_get_a_trial_and_a_lack_of_cpu_does_not),
+		cmocka_unit_test(long_waits_get_a_trial_if_they_could_overlap),
 		cmocka_unit_test(short_bursts_do_not_each_start_a_pool),
 		cmocka_unit_test(a_pool_that_cannot_help_goes_at_once),
 		cmocka_unit_test(slow_reads_are_read_ahead),
