@@ -19,7 +19,7 @@ my $pooled = Headway::Subscriber->launch(
 	deadlock_timeout => '100ms',
 	wal_retrieve_retry_interval => '50ms',
 	max_logical_replication_workers => 8,
-	maintenance_work_mem => '256kB',
+	maintenance_work_mem => '384kB',
 	$ENV{CLUSTER_BUILD} ? (install_path => release_prefix($ENV{CLUSTER_BUILD})) : ());
 my $stock = Headway::Subscriber->launch_stock('stock', $publisher);
 $_->query(slurp_file('t/lib/Headway/mixed_load.sql')) for $publisher, $pooled, $stock;

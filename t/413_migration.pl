@@ -10,7 +10,7 @@ my $subscriber = Headway::Subscriber->launch(
 	'subscriber', $publisher,
 	'pg_headway.debug_force_apply_pool' => 'off',
 	shared_buffers => '4MB',
-	maintenance_work_mem => '1MB',
+	maintenance_work_mem => '1400kB',
 	max_locks_per_transaction => 10,
 	wal_retrieve_retry_interval => '100ms');
 $publisher->query('CREATE PUBLICATION chosen FOR TABLE gate');

@@ -123,7 +123,7 @@ sub copy_workload ($name, $title, $target, %options)
 
 copy_workload('copy', '1,000,000 rows, four indexes on random keys', 2.5, rows => 1_000_000);
 copy_workload(
-	'copy_uncached', '200,000 such rows, 16 MB of buffers for 35 MB of indexes, 0.1 ms a read', 5,
+	'copy_uncached', '200,000 such rows, 16 MB of buffers for 36 MB of indexes, 0.1 ms a read', 5,
 	rows => 200_000,
 	settings => { shared_buffers => '16MB' },
 	disk => { sync_ms => 1, read_ms => 0.1 });

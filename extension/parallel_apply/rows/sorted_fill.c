@@ -103,7 +103,12 @@ sorted_fill_begin(const FillOptions *options)
 	fill.entry_memory = AllocSetContextCreate(fill.memory, "pg_headway index entry", ALLOCSET_DEFAULT_SIZES);
 	fill.by_oid = hash_create("pg_headway filled indexes", 16, &control, HASH_ELEM | HASH_BLOBS | HASH_CONTEXT);
 	fill.options = *options;
-	fill.memory_left = options->memory;
+
+	/*
+	 * A sort counts its entries, but not the rest of the blocks that hold
+	 * them.
+	 */
+	fill.memory_left = fill.options.memory = options->memory / 4 * 3;
 }
 
 bool
