@@ -49,7 +49,8 @@ WITH ours AS (
 ), commit_times AS (
     -- Few servers time their flushes.  Where sessions are seen committing, their waits for the flush and
     -- for the reply give the ratio of the two.  Otherwise the standbys' disks stand in for this one's.
-    SELECT reply_ms, flush_ms, least(reply_ms, flush_ms) AS saved_ms, flush_ms / nullif(flush_ms + reply_ms, 0) AS flush_share
+    SELECT reply_ms, flush_ms, least(reply_ms, flush_ms) AS saved_ms, flush_ms / nullif(flush_ms + reply_ms, 0) AS flush_share,
+           CASE WHEN flushing + awaiting < 20 THEN ' Few commits were seen, so the standbys'' flush stands in for this one''s.' END AS caveat
     FROM standby_times,
          (SELECT count(*) FILTER (WHERE wait_event IN ('walsync', 'walwrite')) AS flushing,
                  count(*) FILTER (WHERE wait_event = 'syncrep') AS awaiting
@@ -130,16 +131,16 @@ WITH ours AS (
     SELECT 'early_send', 0::oid, verdict.*
     FROM server, commit_times,
          (SELECT string_agg(name, ', ' ORDER BY name) AS names FROM synchronous_standbys) AS standbys,
-         format('A commit waits about %s ms for this server''s flush, and then %s ms for %s.',
-                round(flush_ms, 2), round(reply_ms, 2), names) AS finding,
+         format('A commit waits about %s ms for this server''s flush, and then %s ms for %s.%s',
+                round(flush_ms, 2), round(reply_ms, 2), names, caveat) AS finding,
          LATERAL (VALUES
              (1, names IS NULL, 'no gain', 'No synchronous standby is connected.', NULL),
              (2, NOT commits_wait, 'no gain', 'With this synchronous_commit, commits wait for no standby.', NULL),
              (3, NOT current_setting('fsync')::boolean, 'no gain', 'With fsync off, there is no flush to overlap.', NULL),
              (4, reply_ms IS NULL, 'unknown', 'There has been no recent commit to time. Ask again under load.', NULL),
              (5, flush_share NOT BETWEEN 0.1 AND 0.9, 'no gain',
-              format('A commit spends %s%% of its wait on this server''s flush, and the rest on %s. '
-                     'Early send would save only the smaller part.', round(100 * flush_share), names), NULL),
+              format('A commit spends %s%% of its wait on this server''s flush, and the rest on %s.%s '
+                     'Early send would save only the smaller part.', round(100 * flush_share), names, caveat), NULL),
              (6, saved_ms < 0.2, 'no gain', finding || ' Early send would save only the shorter of the two.', NULL),
              (7, true, 'helps',
               finding || format(' Early send would save up to %s ms, or %s%% of that. Set it there too.',

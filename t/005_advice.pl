@@ -109,7 +109,7 @@ sub advice_on_early_send
 
 	# Between commits, only the standby's times can be seen.
 	like(wait_for('advice', sub { $primary->query('INSERT INTO commits DEFAULT VALUES'); advice($primary, 'early_send') =~ /\|helps\|(.*)/ && $1 }),
-		qr/save up to/, 'a server with few commits gets the advice too');
+		qr/stands in for this one's\. Early send would save up to/, 'a server with few commits gets the advice too');
 	$_->set_disk for $primary, $standby;
 	return;
 }

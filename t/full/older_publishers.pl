@@ -4,6 +4,7 @@ use warnings FATAL => 'all';
 
 use Headway::Ledger;
 use Headway::Subscriber;
+use PostgreSQL::Test::Utils;
 use Test::More;
 
 for my $version (15, 17, 18)
@@ -43,6 +44,10 @@ for my $version (15, 17, 18)
 		is($subscriber->contents('large'), $publisher->contents('large'), 'and so does a streamed one');
 		cmp_ok($subscriber->applied("${way}_transactions"), '>', 0, "with $way apply");
 	}
+	like($publisher->query(slurp_file('extension/pg_headway_advise.sql')),
+		$version == 18 ? qr/nothing yet\. First install.*The walsenders of subscriber use \d+%/s
+		: qr/only for PostgreSQL 18\. First install.*The walsenders of subscriber use \d+%/s,
+		'the advice runs there, and says what must be installed');
 	$_->stop for $subscriber, $publisher;
 }
 
