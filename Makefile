@@ -4,7 +4,7 @@ srcroot := $(patsubst %/,%,$(dir $(firstword $(MAKEFILE_LIST))))
 HEADWAY_VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(srcroot)/extension/pg_headway.control)
 
 # These need no installed PostgreSQL.
-OWN_COMMANDS = server patch demo test test-full bench lint indent dist deb check
+OWN_COMMANDS = server patch carry demo test test-full bench lint indent dist deb check
 
 ifneq (,$(filter $(OWN_COMMANDS),$(MAKECMDGOALS)))
 
@@ -14,7 +14,7 @@ endif
 
 .PHONY: $(OWN_COMMANDS)
 .NOTPARALLEL:
-export PREFIX LIKE INTO ONLY
+export PREFIX LIKE INTO ONLY TO
 
 server:
 ifdef LIKE
@@ -26,6 +26,9 @@ endif
 
 patch:
 	@$(srcroot)/tools/source.sh save "$$INTO"
+
+carry:
+	@$(srcroot)/tools/carry.sh "$$TO"
 
 demo bench:
 	@$(srcroot)/tools/bench.sh $@

@@ -68,10 +68,11 @@ subtest 'downloads' => sub {
 };
 
 subtest 'named tarballs' => sub {
-	append_to_file("$work/$_", 'junk') for qw(postgresql-18.6.tar.bz2 junk.tar);
+	my ($version) = slurp_file('tools/fetch.sh') =~ /package=postgresql-18 .*version=(\S+)/;
+	append_to_file("$work/$_", 'junk') for "postgresql-$version.tar.bz2", 'junk.tar';
 	my @cases = (
 		[ "$work/absent.tar", qr/absent\.tar, which is not a file/ ],
-		[ "$work/postgresql-18.6.tar.bz2", qr/does not have the checksum/ ],
+		[ "$work/postgresql-$version.tar.bz2", qr/does not have the checksum/ ],
 		[ "$work/junk.tar", qr/could not unpack/ ],
 		[ tiny_tarball('old', '17.2', ''), qr/not the source of PostgreSQL 18/ ],
 		[   tiny_tarball('moved', '18.99', ''),

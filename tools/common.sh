@@ -110,7 +110,7 @@ apt_in_suite() {
 }
 
 die_of_patch() {
-	die "core_hooks.patch does not apply to this PostgreSQL source; use the tested release (see tools/fetch.sh), or rebase the patch"
+	die "core_hooks.patch does not apply to this PostgreSQL source; use the tested release (see tools/fetch.sh), or take the patch to this one with make carry"
 }
 
 # Keeps the build inside the checkout unless the servers' user cannot reach it

@@ -21,14 +21,6 @@ has_branch() {
 	[ -d "$PATCHED_TREE/.git" ]
 }
 
-has_uncommitted_edits() {
-	[ -n "$(series_git status --porcelain)" ]
-}
-
-has_unsaved_work() {
-	has_uncommitted_edits || [ "$(series_git rev-parse HEAD)" != "$(series_git rev-parse saved)" ]
-}
-
 # The tag's message is the sum of the patch, so that the two change at once.
 mark_saved() {
 	git -C "$1" tag --force --message "$(sha256sum <"$PATCH_FILE")" saved "$2" >/dev/null
@@ -51,11 +43,7 @@ unpack() {
 		return
 	fi
 	say "Unpacking PostgreSQL"
-	mkdir "$scratch/unpacked"
-	tar -xf "$tarball" -C "$scratch/unpacked" --strip-components=1 --no-same-owner ||
-		die "could not unpack $tarball; download it again"
-	grep -qs "^PACKAGE_VERSION='18\." "$scratch/unpacked/configure" ||
-		die "$tarball is not the source of PostgreSQL 18; name one that is with PG_TARBALL="
+	unpack_release "$tarball" "$scratch/unpacked" PG_TARBALL
 	if has_branch && has_unsaved_work; then
 		die "PostgreSQL's source has changed, and $PATCHED_TREE has edits of its own; save them with make patch, or move that directory away"
 	fi
@@ -75,10 +63,7 @@ create_branch() {
 	[ ! -e "$PATCHED_TREE" ] || die "$PATCHED_TREE is not a git repository; remove it, after copying any edits of your own"
 	cp -a "$PRISTINE_TREE" "$tree"
 	git -C "$tree" init --quiet --initial-branch=series
-	git -C "$tree" config user.name "The pg_headway project"
-	git -C "$tree" config user.email pg_headway@localhost
-	# A collection would go on in the background, in a directory that has moved.
-	git -C "$tree" config gc.auto 0
+	configure_repository "$tree"
 	printf '%s\n' '*.orig' '*.rej' '*~' >>"$tree/.git/info/exclude"
 	git -C "$tree" -c core.compression=1 add --all --force
 	git -C "$tree" commit --quiet --message PostgreSQL
@@ -143,9 +128,7 @@ save() {
 	GIT_SEQUENCE_EDITOR=true series_git rebase --quiet --interactive --autosquash pristine ||
 		die "the edits conflict with another commit; finish the rebase in $PATCHED_TREE, and run this again"
 
-	# Without the names of blobs, a commit's text changes only when it does itself.
-	series_git format-patch --stdout --zero-commit --no-signature --no-stat --numbered pristine |
-		sed '/^index [0-9a-f]*\.\.[0-9a-f]/d' >"$scratch/new.patch"
+	print_series "$PATCHED_TREE" pristine >"$scratch/new.patch"
 	cmp -s "$scratch/new.patch" "$PATCH_FILE" || cp "$scratch/new.patch" "$PATCH_FILE"
 	mark_saved "$PATCHED_TREE" HEAD
 	"$ROOT/tools/mirrors.pl" refresh "$PATCHED_TREE"
