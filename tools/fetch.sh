@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Prints the path of a checked source tarball: fetch.sh postgresql|pgtap|pg-auto-failover|repmgr|wal2json
+# Prints the path of a checked source tarball: fetch.sh postgresql|pgtap|pg-auto-failover|pg-failover-slots|repmgr|wal2json
 #
 # Tried in order: the file named by the variable below, such as PG_TARBALL; the
 # pinned release, from Debian or from its makers; Debian's other release.
@@ -23,6 +23,11 @@ pg-auto-failover)
 	sha256=0f4018564e620592fcfb43d52ea2bc3ccba33bd824352fa9c7e55eb2ba0a4f6c
 	url=https://github.com/hapostgres/pg_auto_failover/archive/refs/tags/v$version.tar.gz
 	;;
+pg-failover-slots)
+	variable=PG_FAILOVER_SLOTS_TARBALL package=pg-failover-slots suite=trixie version=1.1.0
+	sha256=e0ab5b794f35d8aea863ed8399a5978aff0641a0ab60779f28553e80b0e0e968
+	url= # taken only from Debian
+	;;
 repmgr)
 	variable=REPMGR_TARBALL package=repmgr suite=trixie version=5.5.0+debpgdg
 	sha256=d847c650b6b62cadf3eaedda8e23ae00e55c5221c44b5c43fda9a0d679c799ae
@@ -33,7 +38,7 @@ wal2json)
 	sha256=18b4bdec28c74a8fc98a11c72de38378a760327ef8e5e42e975b0029eb96ba0d
 	url=https://github.com/eulerto/wal2json/archive/refs/tags/wal2json_${version/./_}.tar.gz
 	;;
-*) die "usage: $0 postgresql|pgtap|pg-auto-failover|repmgr|wal2json" ;;
+*) die "usage: $0 postgresql|pgtap|pg-auto-failover|pg-failover-slots|repmgr|wal2json" ;;
 esac
 
 has_tested_checksum() {

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Puts the other projects' programs that t/full tests with into build/outside/bin.
-# pg_auto_failover and repmgr load into the server, so they are built against the
-# installation of the named flavour, and go there.
+# pg_auto_failover, pg_failover_slots and repmgr load into the server, so they are built
+# against the installation of the named flavour, and go there.
 
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/common.sh"
@@ -19,14 +19,22 @@ build_pg-auto-failover() {
 		make -s -j"$JOBS" -C src/bin/pg_autoctl CFLAGS='-w -O0 -DHAVE_LONG_INT_64' "LDFLAGS=-Wl,-rpath,$server/lib" install
 }
 
+# Release 1.1.0 is older too.  In 18 one function takes one more argument, and another one more lock.
+build_pg-failover-slots() {
+	sed -i -e 's/ReplicationSlotAcquire(remote_slot->name, true/&, false/' \
+		-e 's/LWLockAcquire(ProcArrayLock, LW_EXCLUSIVE);/LWLockAcquire(ReplicationSlotControlLock, LW_EXCLUSIVE); &/' \
+		-e 's/LWLockRelease(ProcArrayLock);/& LWLockRelease(ReplicationSlotControlLock);/' pg_failover_slots.c &&
+		make -s COPT=-w install
+}
+
 build_repmgr() {
 	./configure && make -s -j"$JOBS" COPT='-w -O0' "rpathdir=$server/lib" install
 }
 
-# build_for_server PACKAGE PROGRAM: builds the package unless its program is there.
+# build_for_server PACKAGE FILE: builds the package unless the server has that file of it.
 build_for_server() {
 	local source=$BUILD_DIR/obj-$1 tarball
-	[ ! -x "$server/bin/$2" ] || return 0
+	[ ! -e "$server/$2" ] || return 0
 	tarball=$("$ROOT/tools/fetch.sh" "$1")
 	rm -rf "$source"
 	mkdir "$source"
@@ -34,8 +42,10 @@ build_for_server() {
 	(cd "$source" && PATH=$server/bin:$PATH logged "$BUILD_DIR/logs/$1.log" "Building $1" "build_$1")
 }
 
-build_for_server pg-auto-failover pg_autoctl
-build_for_server repmgr repmgr
+build_for_server pg-auto-failover bin/pg_autoctl
+build_for_server pg-failover-slots lib/pg_failover_slots.so
+build_for_server repmgr bin/repmgr
+"$ROOT/tools/debezium.sh"
 "$ROOT/tools/older_servers.sh"
 "$ROOT/tools/sql_exporter.sh"
 

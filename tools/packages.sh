@@ -18,6 +18,7 @@ declare -A groups=(
 	[full]="patch zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1 libxml2-dev"
 	[failover]="libncurses-dev libcurl4-openssl-dev libjson-c-dev libselinux1-dev libxslt1-dev
 		libpam0g-dev libkrb5-dev"
+	[java]="maven default-jdk-headless"
 	[bench]="sysbench valgrind"
 
 	[--enable-dtrace]="systemtap-sdt-dev"
