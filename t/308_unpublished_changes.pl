@@ -131,6 +131,16 @@ sends('published before a PREPARE', join(';', load(), $publish, $cache_it), rere
 sends('published after a PREPARE', load(), reread => 1, end => "PREPARE TRANSACTION 'g'; $publish; $cache_it; COMMIT PREPARED 'g'");
 sends('published before anything is streamed', join(';', load(), $publish, $cache_it), reread => 1, stream => 1, memory => '64MB');
 
+# For 4,096 relations or more, one message invalidates all, in every database.
+sends('published meanwhile, among very many partitions',
+	join(';', load(), meanwhile('ALTER PUBLICATION p ADD TABLE many.root'), load()),
+	reread => 1, before => q{CREATE SCHEMA many; CREATE TABLE many.root (LIKE shown) PARTITION BY LIST (id);
+	ALTER TABLE many.root ATTACH PARTITION hidden DEFAULT;
+	DO $$BEGIN FOR i IN 1..64 LOOP FOR j IN 0..63 LOOP
+		EXECUTE format('CREATE TABLE many.%I PARTITION OF many.%I FOR VALUES IN (%s) PARTITION BY LIST (id)',
+			i || '_' || j, CASE j WHEN 0 THEN 'root' ELSE i || '_0' END, CASE j WHEN 0 THEN -i ELSE j END);
+	END LOOP; COMMIT; END LOOP; END$$});
+
 {
 	start_afresh();
 	$node->query(join ';', 'BEGIN', load(), $publish, "SELECT count(pg_logical_emit_message(false, '', repeat('x', 1e5::int))) FROM generate_series(1, 100)", 'COMMIT');
@@ -154,6 +164,15 @@ for my $case (
 		SELECT FROM pg_class WHERE relname LIKE '%new'; INSERT INTO shown VALUES (-1)");
 	my $output = decode($node, { slot => 'pgoutput', publications => 'p', memory => '256kB', two_phase => 1, skip => 'on', lazy => 'on' });
 	is(join('', map { substr $_->[2], 0, 1 } @$output), 'bPrBRIC', "a slot gets past a rolled-back PREPARE with rows in $case->[0] new table");
+}
+
+# The scan hides the row in pg_inherits, while pg_class still shows a partition.
+{
+	start_afresh(two_phase => 1, before => 'CREATE PUBLICATION late FOR ALL TABLES WITH (publish_via_partition_root)');
+	$node->query("BEGIN; SAVEPOINT s; $partition; INSERT INTO hidden VALUES (1); CREATE MATERIALIZED VIEW closed.v AS SELECT generate_series(1, $rows);
+		PREPARE TRANSACTION 'g'; ROLLBACK PREPARED 'g'; SELECT count(*) FROM pg_inherits; INSERT INTO shown VALUES (-1)");
+	my $output = decode($node, { slot => 'pgoutput', publications => 'late', memory => '256kB', two_phase => 1, skip => 'on' });
+	is(join('', map { substr $_->[2], 0, 1 } @$output), 'bPrBRIC', 'and past one that attached a partition');
 }
 
 # A message has the position of the record after it.

@@ -39,7 +39,10 @@ publication_changes(const SharedInvalidationMessage *messages, uint32 count)
 	return changes;
 }
 
-/* Do the messages invalidate any of the relations? */
+/*
+ * Do the messages invalidate any of the relations?  The one for all relations, which
+ * stands in for a long list of partitions, names no database.
+ */
 bool
 watch_is_hit(const Watch *watch, const SharedInvalidationMessage *messages, uint32 count)
 {
@@ -50,7 +53,7 @@ watch_is_hit(const Watch *watch, const SharedInvalidationMessage *messages, uint
 	{
 		const SharedInvalRelcacheMsg *message = &messages[i].rc;
 
-		if (message->id == SHAREDINVALRELCACHE_ID && message->dbId == MyDatabaseId &&
+		if (message->id == SHAREDINVALRELCACHE_ID && (message->dbId == MyDatabaseId || !OidIsValid(message->dbId)) &&
 			(!OidIsValid(message->relId) || hash_search(watch->relations, &message->relId, HASH_FIND, NULL)))
 			return true;
 	}
