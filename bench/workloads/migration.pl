@@ -32,7 +32,11 @@ sub stock_and_subscriber ($run, $published, %settings)
 	for my $node (@nodes)
 	{
 		$node->init(allows_streaming => 'logical', extra => ['--encoding=UTF8']);
-		$node->configure(shared_buffers => '512MB', max_wal_size => '4GB', autovacuum => 'off', $node == $nodes[1] ? %settings : ());
+		$node->configure(
+			shared_buffers => '512MB',
+			max_wal_size => '4GB',
+			autovacuum => 'off',
+			$node == $nodes[1] ? %settings : (listen_addresses => '127.0.0.1'));
 		$node->start;
 	}
 	$run->{publisher}->set_disk();
@@ -57,7 +61,7 @@ sub prepare ($run, $variant, $definitions)
 sub subscription ($run, $options = 'enabled')
 {
 	my $connection = $run->{publisher}->connstr('postgres') =~ s/'/''/gr;
-	return "SET client_min_messages = warning; CREATE SUBSCRIPTION subscriber CONNECTION '$connection' PUBLICATION everything WITH ($options)";
+	return "SET client_min_messages = warning; CREATE SUBSCRIPTION subscriber CONNECTION '$connection host=127.0.0.1' PUBLICATION everything WITH ($options)";
 }
 
 sub waiting_for ($condition)
@@ -260,7 +264,7 @@ workload(
 		for my $node ($run->@{qw(publisher subscriber)})
 		{
 			$node->init(allows_streaming => 'logical');
-			$node->configure(max_wal_size => '4GB', 'pg_headway.apply_workers' => 4);
+			$node->configure(max_wal_size => '4GB', listen_addresses => '127.0.0.1', 'pg_headway.apply_workers' => 4);
 			$node->start;
 			$node->query("CREATE TABLE t $columns");
 		}

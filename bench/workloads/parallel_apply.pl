@@ -90,7 +90,7 @@ sub new_pair ($run, $schema, %settings)
 			full_page_writes => 'off',
 			autovacuum => 'off',
 			max_worker_processes => 16,
-			$node == $subscriber ? %settings : ());
+			$node == $subscriber ? %settings : (listen_addresses => '127.0.0.1'));
 		$node->start;
 		$node->set_disk() if ref $run->disk;
 		$node->query("$definitions; VACUUM FREEZE");
@@ -103,7 +103,7 @@ sub new_pair ($run, $schema, %settings)
 		CREATE PROCEDURE load(n int) LANGUAGE plpgsql AS
 			\$\$ DECLARE a int; b int; c int; BEGIN FOR i IN 1..n LOOP $transaction; COMMIT; END LOOP; END \$\$");
 	$subscriber->query('CREATE EXTENSION pg_headway; CREATE TABLE stamps (what text, at timestamptz DEFAULT clock_timestamp())');
-	$subscriber->subscribe($publisher, 'everything', with => 'copy_data = off');
+	$subscriber->subscribe($publisher, 'everything', tcp => 1, with => 'copy_data = off');
 	$_->set_disk($run->disk->%*) for ref $run->disk ? @nodes : ();
 	return;
 }

@@ -226,7 +226,8 @@ sub create_extension
 
 =item $node->subscribe($publisher, $publication, name => $node->name, with => 'binary')
 
-Creates a subscription, and returns once its tables are copied.
+Creates a subscription, and returns once its tables are copied.  With
+C<< tcp => 1 >> it connects to 127.0.0.1, where the publisher must listen.
 
 =cut
 
@@ -235,7 +236,7 @@ sub subscribe
 	my ($self, $publisher, $publication, %options) = @_;
 	my $name = $options{name} // $self->name;
 	$self->query("CREATE SUBSCRIPTION $name CONNECTION "
-		  . _literal($publisher->connstr('postgres'))
+		  . _literal($publisher->connstr('postgres') . ($options{tcp} ? ' host=127.0.0.1' : ''))
 		  . " PUBLICATION $publication"
 		  . ($options{with} ? " WITH ($options{with})" : ''));
 	$self->wait_for_subscription_sync($publisher, $name);
