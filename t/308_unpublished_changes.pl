@@ -235,6 +235,21 @@ subtest 'DDL that is rolled back after it has been decoded' => sub {
 	is(inserts_after_commit($writer, $client), $rows + 1, 'but none after the rollback');
 };
 
+# With a load in the savepoint, a verdict has hashed its command ids before the rollback.
+for my $load ('SELECT', load('closed.t'))
+{
+	start_afresh(before => 'CREATE TABLE open.t (LIKE shown); VACUUM pg_class');
+	my $writer = $node->background_psql('postgres');
+	my $move = "ALTER TABLE open.t SET SCHEMA closed; SELECT ctid FROM pg_class WHERE oid = 'closed.t'::regclass";
+	my $place = $writer->query_safe("BEGIN; SAVEPOINT s; $move");
+	$writer->query_safe("$load; ROLLBACK TO s");
+	$node->query('VACUUM (INDEX_CLEANUP ON) pg_class');
+	is($writer->query_safe(load('open.t') . "; $move; COMMIT"), $place, 'a catalog row takes the place of one that was rolled back');
+	$writer->quit;
+	my ($output) = decode_both('a reused place');
+	is(inserts_in($output), $rows, 'and does not unpublish the rows before it');
+}
+
 subtest 'rollbacks in a stream' => sub {
 	start_afresh();
 	$node->set($setting => 'on');
