@@ -93,4 +93,18 @@ $_->stop('immediate') for $subscriber, $primary;
 		't', 'a start shows the WAL summarizer no position that a stream would take back');
 }
 
+{
+	my ($stuck, $standby) = Headway::EarlySender->launch_cluster(1);
+	$standby->configure(recovery_target_name => 'target');
+	$standby->restart;
+	$stuck->start_segment($standby);
+	$stuck->commit_unflushed('before', $standby);
+	my $target = $stuck->query("SELECT pg_create_restore_point('target')");
+	$stuck->commit_unflushed('beyond', $standby);
+	$standby->wait_until('SELECT pg_is_wal_replay_paused()');
+	is($standby->query('SELECT published_lsn FROM headway.wal_receiver'),
+		$target, 'it is shown no unconfirmed WAL beyond a recovery target');
+	$_->kill_all for $stuck, $standby;
+}
+
 done_testing();

@@ -54,7 +54,7 @@ promotion_at_end_of_wal(bool ends)
 	 * Recovery that misses its target fails, and should then have changed
 	 * nothing.
 	 */
-	end = has_target ? tail_end_if_it_has_target() : wal.tail.end;
+	end = has_target ? tail_end_if_it_has_target(NULL) : wal.tail.end;
 	if (end <= replayed)
 		return false;
 	if (replayed == replayed_before)

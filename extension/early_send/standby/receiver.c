@@ -40,6 +40,7 @@ typedef struct Connection
 	Stream		stream;
 	XLogRecPtr	synced;
 	XLogRecPtr	published;
+	XLogRecPtr	target_end;		/* of the recovery target's record, if seen */
 	StringInfoData gathered;	/* unwritten WAL that ends at stream.received */
 	bool		is_ready;		/* for early WAL */
 	bool		status_is_sent;
@@ -292,6 +293,7 @@ stream_starting(XLogRecPtr start, TimeLineID timeline, TimeLineID upstream_timel
 	connection.handle = NULL;
 	connection.timeline = timeline;
 	connection.stream.received = connection.stream.confirmed = connection.synced = connection.published = start;
+	connection.target_end = PG_UINT64_MAX;
 	connection.stream.segment_size = wal_segment_size;
 	connection.status_is_sent = false;
 	stream_begin(timeline, start, upstream_timeline);
@@ -368,8 +370,13 @@ attend_to_quiet_stream(long nap)
 			return Min(nap, STUCK_MS - quiet_ms);
 		tail_extend(connection.synced);
 		connection.tail_is_copied = true;
-		put_back(tail_end_if_it_has_target());
-		XLogWalRcvPublish(standby_wal().put_back, connection.timeline);
+		put_back(tail_end_if_it_has_target(&connection.target_end));
+
+		/*
+		 * The WAL summarizer reads all that is offered, and must not record a
+		 * checkpoint that may be dead.
+		 */
+		XLogWalRcvPublish(Min(standby_wal().put_back, connection.target_end), connection.timeline);
 	}
 	return nap;
 }

@@ -127,7 +127,7 @@ extern XLogRecPtr survey_wal(void);
 /* targets.c: recovery targets in the tail */
 extern void targets_init(void);
 extern void targets_share_time(void);
-extern XLogRecPtr tail_end_if_it_has_target(void);
+extern XLogRecPtr tail_end_if_it_has_target(XLogRecPtr *needed);
 
 /* stream_writes.c: what the walreceiver's writes change */
 extern void stream_begin(TimeLineID timeline, XLogRecPtr start, TimeLineID upstream_timeline);

@@ -94,9 +94,12 @@ note_first_target(XLogReaderState *record, void *context)
 	return true;
 }
 
-/* Returns the end of the tail's last whole record, or an invalid position if the target lies elsewhere. */
+/*
+ * Returns the end of the tail's last whole record, or an invalid position if the
+ * target lies elsewhere.  Lowers *needed, if given, to the end of the target's record.
+ */
 XLogRecPtr
-tail_end_if_it_has_target(void)
+tail_end_if_it_has_target(XLogRecPtr *needed)
 {
 	StandbyWal	wal = standby_wal();
 	XLogRecPtr	target_end = InvalidXLogRecPtr;
@@ -105,6 +108,8 @@ tail_end_if_it_has_target(void)
 	if (recoveryTarget == RECOVERY_TARGET_UNSET || !wal.tail_counts || wal.tail.timeline != wal.timeline)
 		return InvalidXLogRecPtr;
 	end = tail_scan(&wal.tail, note_first_target, &target_end);
+	if (needed != NULL && target_end != InvalidXLogRecPtr)
+		*needed = Min(*needed, target_end);
 
 	/*
 	 * No record starts at the end, but a tool may wait for replay to get
