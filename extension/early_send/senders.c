@@ -15,6 +15,7 @@
 #include "senders.h"
 #include "storage/ipc.h"
 #include "storage/proc.h"
+#include "tcop/tcopprot.h"
 #include "utils/backend_status.h"
 #include "utils/guc.h"
 #include "utils/timeout.h"
@@ -80,6 +81,7 @@ detach(int code, Datum argument)
 {
 	sender_set_state(SENDER_UNUSED);
 	self->agreed = false;
+	self->syncs_for_candidate = false;
 	self->protection = STANDBY_PROTECTION_UNKNOWN;
 }
 
@@ -91,6 +93,8 @@ sender_attach(void)
 	{
 		int			index = (int) (MyWalSnd - WalSndCtl->walsnds);
 		const char *host = MyProcPort->remote_host;
+		Oid			subscription;
+		Oid			table;
 
 		self = sender_at(index);
 		counters_zero(sender_counters_at(index), SENDER_COUNTERS);
@@ -98,6 +102,8 @@ sender_attach(void)
 		self->process = MyProcNumber;
 		self->client = hash_combine(hash_bytes((const unsigned char *) host, (int) strlen(host)),
 									hash_combine(GetAuthenticatedUserId(), MyDatabaseId));
+		self->publications = 0;
+		self->syncs_table = sscanf(application_name, "pg_%u_sync_%u_", &subscription, &table) == 2;
 		self->early_end = InvalidXLogRecPtr;
 		sender_set_state(SENDER_PLAIN);
 		on_shmem_exit(detach, 0);
@@ -135,40 +141,65 @@ sender_check_again_in(int milliseconds)
 		enable_timeout_after(timer, milliseconds);
 }
 
-/* Has this walsender's client asked for a base backup, over another connection that is still open? */
-static bool
-client_takes_base_backup(void)
+/* In a logical walsender.  All workers of a subscription end their command to stream with the same words. */
+void
+sender_note_publications(void)
+{
+	const char *words;
+
+	if (sender_attach()->publications != 0 || debug_query_string == NULL)
+		return;
+	words = strstr(debug_query_string, "publication_names");
+	if (words != NULL)
+		self->publications = hash_bytes((const unsigned char *) words, (int) strlen(words)) | 1;
+}
+
+/* Returns the walsender that this one's client has asked for a base backup, or 0. */
+static pid_t
+find_backup_of_client(void)
 {
 	const PgBackendStatus *own = pgstat_get_beentry_by_proc_number(MyProcNumber);
-	bool		found = false;
+	pid_t		found = 0;
 
-	for (int i = 1; i <= pgstat_fetch_stat_numbackends() && !found; i++)
+	for (int i = 1; i <= pgstat_fetch_stat_numbackends() && found == 0; i++)
 	{
 		const PgBackendStatus *other = &pgstat_get_local_beentry_by_index(i)->backendStatus;
 
-		found = other->st_backendType == B_WAL_SENDER && other->st_userid == own->st_userid &&
+		if (other->st_backendType == B_WAL_SENDER && other->st_userid == own->st_userid &&
 			strcmp(other->st_appname, own->st_appname) == 0 &&
-			strncmp(other->st_activity_raw, "BASE_BACKUP", strlen("BASE_BACKUP")) == 0;
+			strncmp(other->st_activity_raw, "BASE_BACKUP", strlen("BASE_BACKUP")) == 0)
+			found = other->st_procpid;
 	}
 	pgstat_clear_backend_activity_snapshot();
 	return found;
 }
 
+/* A backup's WAL stream begins after the backup has, so one search is enough.  It ends before that connection does. */
+static bool
+client_takes_base_backup(void)
+{
+	static pid_t backup = InvalidPid;
+
+	if (backup == InvalidPid)
+		backup = find_backup_of_client();
+	for (int i = 0; i < max_wal_senders && backup != 0; i++)
+		if (WalSndCtl->walsnds[i].pid == backup)
+			return true;
+	backup = 0;
+	return false;
+}
+
 /*
- * Is this the WAL stream of pg_basebackup?  That begins after its backup has,
- * so one look is enough.  The names are for when track_activities is off.
+ * Is this the WAL stream of pg_basebackup?  A client that reports replay is a
+ * standby, whatever its name.  The names are for when track_activities is off.
  */
 bool
 sender_serves_base_backup(void)
 {
-	static bool is_known = false;
-	static bool serves;
-
-	if (!is_known)
-		serves = strcmp(application_name, "pg_basebackup") == 0 ||
-			(MyReplicationSlot != NULL && MyReplicationSlot->data.persistency == RS_TEMPORARY &&
-			 strncmp(NameStr(MyReplicationSlot->data.name), "pg_basebackup_", strlen("pg_basebackup_")) == 0) ||
-			client_takes_base_backup();
-	is_known = true;
-	return serves;
+	if (MyWalSnd->apply != InvalidXLogRecPtr)
+		return false;
+	return strcmp(application_name, "pg_basebackup") == 0 ||
+		(MyReplicationSlot != NULL && MyReplicationSlot->data.persistency == RS_TEMPORARY &&
+		 strncmp(NameStr(MyReplicationSlot->data.name), "pg_basebackup_", strlen("pg_basebackup_")) == 0) ||
+		client_takes_base_backup();
 }

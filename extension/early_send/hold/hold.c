@@ -3,7 +3,8 @@
  *		Gives asynchronous clients only what the synchronous quorum has flushed.
  *
  * A sender that the quorum itself waits for must not be held, or neither would
- * ever move again.  quorum_waits_for_me() is that rule.
+ * ever move again.  quorum_waits_for_me() is that rule.  give_way.c is for the
+ * waits that the primary cannot see.
  */
 #include "postgres.h"
 
@@ -28,9 +29,6 @@
 /* Nobody wakes a held sender when the quorum comes to wait for it, so it looks this often. */
 #define RECHECK_MS				100
 
-/* A stalled quorum delays a shutdown by this much, and an absent one an SQL function. */
-#define PATIENCE_MS				5000
-
 static uint32 shutdown_wait_event;
 static uint32 decoding_wait_event;
 
@@ -47,7 +45,7 @@ hold_is_on(void)
 }
 
 /* Does synchronous_standby_names match the client of the walsender at this index? */
-static bool
+bool
 is_candidate(int index)
 {
 	return WalSndCtl->walsnds[index].pid != 0 && WalSndCtl->walsnds[index].sync_standby_priority > 0;
@@ -64,7 +62,7 @@ connected_candidates(void)
 	return candidates;
 }
 
-static bool
+bool
 quorum_is_connected(void)
 {
 	return connected_candidates() >= SyncRepConfig->num_sync;
@@ -90,12 +88,15 @@ nap(uint32 wait_event)
 	}
 }
 
-/* Does a candidate decode from a failover slot, which waits for synchronized_standby_slots? */
+/*
+ * Does a candidate, or its table synchronization, decode from a failover slot?
+ * That waits for synchronized_standby_slots, and does not ask the hold meanwhile.
+ */
 static bool
 candidate_has_failover_slot(void)
 {
 	for (int i = 0; i < max_wal_senders; i++)
-		for (int j = 0; is_candidate(i) && j < max_replication_slots; j++)
+		for (int j = 0; (is_candidate(i) || sender_at(i)->syncs_for_candidate) && j < max_replication_slots; j++)
 		{
 			const ReplicationSlot *slot = &ReplicationSlotCtl->replication_slots[j];
 
@@ -107,21 +108,29 @@ candidate_has_failover_slot(void)
 
 /*
  * May this walsender be synchronizing a table of a candidate?  Nothing names its
- * subscription, so the same host, role and database count.  Making the slot is
- * part of it: the worker has locked the table by then, which can block apply.
+ * subscription, but that has the same host, role and database, and the same
+ * publications.  Those are unknown while the slot is made, so then no
+ * asynchronous subscription must fit as well.
  */
 static bool
 may_sync_table_of_candidate(void)
 {
-	Oid			subscription;
-	Oid			table;
+	const Sender *self = sender_attach();
+	bool		fits_candidate = false;
 
-	if (sscanf(application_name, "pg_%u_sync_%u_", &subscription, &table) != 2)
+	if (!self->syncs_table)
 		return false;
 	for (int i = 0; i < max_wal_senders; i++)
-		if (is_candidate(i) && sender_at(i)->client == sender_attach()->client)
-			return true;
-	return false;
+	{
+		const Sender *other = sender_at(i);
+
+		if (other->state == SENDER_UNUSED || other->syncs_table || other->client != self->client || other->publications == 0)
+			continue;
+		if (self->publications == 0 && !is_candidate(i))
+			return false;
+		fits_candidate |= is_candidate(i) && (self->publications == 0 || self->publications == other->publications);
+	}
+	return fits_candidate;
 }
 
 /*
@@ -135,7 +144,10 @@ quorum_waits_for_me(void)
 	if (MyWalSnd->sync_standby_priority > 0)
 		return true;
 	if (MyWalSnd->kind == REPLICATION_KIND_LOGICAL)
-		return may_sync_table_of_candidate();
+	{
+		sender_attach()->syncs_for_candidate = may_sync_table_of_candidate();
+		return sender_attach()->syncs_for_candidate;
+	}
 	return sender_serves_base_backup() ||
 		(MyReplicationSlot != NULL && SlotExistsInSyncStandbySlots(NameStr(MyReplicationSlot->data.name)) &&
 		 candidate_has_failover_slot());
@@ -234,6 +246,7 @@ XLogRecPtr
 hold_decoding_limit(XLogRecPtr wanted, bool must_reach)
 {
 	TimestampTz deadline = end_of_patience();
+	Stall		stall = {0};
 
 	while (hold_is_on())
 	{
@@ -245,7 +258,10 @@ hold_decoding_limit(XLogRecPtr wanted, bool must_reach)
 		if (!must_reach && (!is_connected || GetCurrentTimestamp() >= deadline))
 			return quorum;
 		if (must_reach && is_connected)
+		{
+			give_way_if_stalled(&stall, quorum);
 			deadline = end_of_patience();
+		}
 		else if (must_reach && GetCurrentTimestamp() >= deadline)
 			ereport(ERROR,
 					errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -302,6 +318,7 @@ report_status(StringInfo detail)
 void
 hold_init(void)
 {
+	give_way_init();
 	headway_reserve_wait_event("HeadwayQuorumAtShutdown", &shutdown_wait_event);
 	headway_reserve_wait_event("HeadwayQuorumBeforeDecoding", &decoding_wait_event);
 	headway_register_status("hold_async_senders", "pg_headway.hold_async_senders", report_status);

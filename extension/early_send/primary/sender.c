@@ -262,6 +262,7 @@ plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
 	bool		held;
 	XLogRecPtr	limit;
 
+	sender_note_publications();
 	hold_refresh_priority();
 	held = hold_applies_to_sender(stopping);
 	enter_state(self, held ? SENDER_HELD : SENDER_PLAIN);
@@ -276,6 +277,7 @@ plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
 	/* At shutdown core has it decode all WAL, and would wait for ever. */
 	if (stopping && limit < Min(wanted, flushed))
 		hold_end_logical_stream();
+	give_way_in_sender(held && limit < Min(wanted, flushed));
 	return limit;
 }
 

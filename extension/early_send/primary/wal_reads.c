@@ -9,6 +9,7 @@
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xlogutils.h"
+#include "../hold/hold.h"
 #include "../standby/standby.h"
 #include "primary.h"
 #include "replication/walsender_private.h"
@@ -64,6 +65,9 @@ read_wal(XLogReaderState *reader, char *buffer, XLogRecPtr start, Size length, T
 	/* A client may ask for position 0, which core then reports as removed. */
 	if (XLogRecPtrIsInvalid(start))
 		return 0;
+
+	if (MyWalSnd->kind == REPLICATION_KIND_LOGICAL && reader->private_data != NULL)
+		give_way_note_reader(reader);
 
 	/* Core itself looks in the buffers only once it has had a file open. */
 	if (sender_attach()->state == SENDER_PASSING)
