@@ -3,6 +3,7 @@ use strict;
 use warnings FATAL => 'all';
 
 use Headway::DoubleWriter;
+use Headway::Ledger;
 use Headway::Wait;
 use Test::More;
 
@@ -90,8 +91,12 @@ survives_without_growth('on a full disk');
 $primary->set(max_wal_size => '2000000GB');
 survives_without_growth('beside what the WAL may need');
 
+# Double writes are turned on under load, with a log that the disk cannot hold beside the WAL.
 $primary->protect_by('full_pages');
-$primary->query('CHECKPOINT');
+$primary->configure('pg_headway.double_write_log_size' => '64GB');
+$primary->restart;
+my $ledger = Headway::Ledger->new($primary, accounts => 1000);
+$ledger->start($primary, clients => 2);
 for my $reload (1, 2)
 {
 	my $offset = -s $primary->logfile;
@@ -99,7 +104,19 @@ for my $reload (1, 2)
 	$primary->set('pg_headway.torn_page_protection' => 'double_writes');
 	$primary->wait_for_log(qr/No space left.*double writes could not start/s, $offset);
 	is($primary->query('UPDATE t SET i = i + 1 WHERE i < 100; SHOW full_page_writes'), 'on', "with no room for a log, images stay on at reload $reload");
+	$ledger->wait_for_commits(20);
 }
 is_deeply([ glob $primary->log_file . '*' ], [], 'and the attempts have taken no space');
+
+$primary->clear_faults;
+for my $reload (1, 2)
+{
+	$primary->protect_by('double_writes');
+	$ledger->wait_for_commits(20);
+	is(-s $primary->log_file, 2**24 + 4096, "with room for a small log, it takes no more at reload $reload");
+}
+ok($ledger->is_running, 'no commit has failed');
+$ledger->stop;
+is($ledger->problems($primary), '', 'and none is lost');
 
 done_testing();

@@ -160,8 +160,9 @@ create_log(uint64 size, int elevel)
 
 /*
  * Finds or makes a log, and puts its identity and an empty map into the marker.
- * A new one takes at most half of the free space; with any_size, it is made
- * smaller rather than not at all.  Nothing in the old log is needed.
+ * A new one takes at most half of the free space, and more than the least only as
+ * it would grow.  With any_size, it is made smaller rather than not at all.
+ * Nothing in the old log is needed.
  */
 bool
 log_file_prepare(LogMarker *marker, bool any_size, int elevel)
@@ -172,7 +173,7 @@ log_file_prepare(LogMarker *marker, bool any_size, int elevel)
 
 	if (log_file_read_label(&log_file_kind, &marker->identity, &size) != STATE_VALID)
 	{
-		size = Min(first_size(), Max(free_space() / 2, MEGABYTE));
+		size = Min(least, Max(free_space() / 2, MEGABYTE));
 		if (size < least && !any_size)
 		{
 			ereport(elevel,
