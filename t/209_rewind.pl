@@ -158,6 +158,35 @@ for my $statement ('VACUUM queue', 'TRUNCATE queue', 'DROP TABLE queue; CREATE T
 	rejoins('after a change during the common checkpoint', 'hinted');
 }
 
+# A standby is promoted for a trial, and hints pages that last changed before the common checkpoint.
+for my $buffers (qw(dirty evicted))
+{
+	$old->configure(shared_buffers => '32MB', bgwriter_lru_maxpages => 0);
+	$old->restart;
+	$new->query('CHECKPOINT');
+	$new->wait_for_catchup($old);
+	$old->inject_fault(path => 'pg_logical/replorigin*', on => 'write', action => 'stall');
+	my $restartpoint = $old->in_background('CHECKPOINT');
+	$old->wait_for_fault;
+
+	$new->query("CREATE TABLE $buffers (i int)");
+	my $session = $new->background_psql('postgres');
+	$session->query_safe("BEGIN; INSERT INTO $buffers VALUES (1)");
+	$new->query('CHECKPOINT; INSERT INTO hinted VALUES (0)');
+	$new->wait_for_catchup($old);
+	$old->promote;
+	$old->query("SELECT pg_buffercache_evict_relation('$buffers')") if $buffers eq 'evicted';
+	$old->query("TABLE $buffers");
+	$old->clear_faults;
+	$restartpoint->finish;
+	$old->stop;
+
+	$session->query_safe('COMMIT');
+	$session->quit;
+	rewind($old, $new);
+	rejoins("after a trial promotion, with a page that was $buffers", $buffers);
+}
+
 # COPY adds many pages at a time, and leaves those that it does not need zero, with no WAL.
 {
 	my $load = sub { "COPY regrown (id) FROM PROGRAM 'seq $_[0]';" };

@@ -103,14 +103,26 @@ warn_of_tears(void)
 			errhint("Unless the storage never tears a page, turn \"full_page_writes\" on, or set \"pg_headway.torn_page_protection\" to \"double_writes\"."));
 }
 
+/* Like completed_redo(), but waits for a restartpoint that is writing its own to pg_control. */
+static XLogRecPtr
+durable_redo(void)
+{
+	XLogRecPtr	redo;
+	TimeLineID	timeline;
+
+	GetOldestRestartPoint(&redo, &timeline);
+	return redo;
+}
+
 /* Starts double writes.  Images may stop once this has succeeded. */
 static bool
 start_log(int elevel)
 {
+	XLogRecPtr	redo = durable_redo();
 	bool		exposed = pages_are_exposed();
 
 	modes->start_failed = false;
-	if (stages_open_log(Max(completed_redo(), modes->pending_redo), completed_redo(), replay_needs_log(), elevel))
+	if (stages_open_log(Max(redo, modes->pending_redo), redo, replay_needs_log(), elevel))
 	{
 		change_mode(exposed ? MODE_EXPOSED : MODE_DOUBLE_WRITES);
 		modes->warned_of_tears = false;
@@ -270,17 +282,16 @@ follow_image_needs(void)
 }
 
 /*
- * Brings the mode up to date, and returns whether WAL should have images.  The
+ * Brings the mode up to date, and decides whether WAL is to have images.  The
  * checkpointer calls this whenever it wakes, and the startup process once, at
  * the end of recovery.
  */
-bool
-modes_update(bool configured)
+void
+modes_update(void)
 {
 	static bool postponed = false;
 	bool		ends_recovery = !AmCheckpointerProcess();
 	bool		reloaded = false;
-	bool		images;
 
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
 	if (!ends_recovery)
@@ -323,13 +334,19 @@ modes_update(bool configured)
 			WalRcvForceReply();
 	}
 
-	/*
-	 * During recovery the answer has no effect, unless recovery is just
-	 * ending.
-	 */
-	images = !modes->recovery_is_over || wal_has_images();
-	if (!images && current_mode() == MODE_DIRECT)
+	if (modes->recovery_is_over && !wal_has_images() && current_mode() == MODE_DIRECT)
 		warn_of_tears();
+	LWLockRelease(double_write_locks.mode);
+}
+
+/* What modes_update() has decided.  Before the end of recovery the answer has no effect. */
+bool
+modes_images_wanted(void)
+{
+	bool		images;
+
+	LWLockAcquire(double_write_locks.mode, LW_SHARED);
+	images = !modes->recovery_is_over || wal_has_images();
 	LWLockRelease(double_write_locks.mode);
 	return images;
 }

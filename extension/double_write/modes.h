@@ -10,7 +10,8 @@
 
 /* modes.c starts and stops the log and page images. */
 extern void modes_init(void);
-extern bool modes_update(bool configured);
+extern void modes_update(void);
+extern bool modes_images_wanted(void);
 extern void modes_images_replayed(bool images, XLogRecPtr lsn);
 extern void modes_checkpoint_replayed(XLogRecPtr redo);
 extern bool modes_protect_replay(int elevel);

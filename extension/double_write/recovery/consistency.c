@@ -7,7 +7,9 @@
  * is too early in two cases, which both raise minRecoveryPoint here:
  *
  * - A primary keeps the point of its promotion until its first checkpoint ends.
- *   Core goes by that, though the files are as new as the end of the WAL.
+ *   Core goes by that, though the files are as new as the end of the WAL.  Plain
+ *   crash recovery raises it too: if that is stopped, pg_control looks like a
+ *   standby's.
  * - A snapshot of the data volume can be newer than that of the WAL beside it.
  *   The log shows this, and the rest can come from an archive or a primary.
  */
@@ -29,15 +31,16 @@ correct_min_recovery_point(ControlFileData *control)
 	bool		crashed_as_primary = control->state == DB_IN_PRODUCTION || control->state == DB_SHUTDOWNING ||
 		control->state == DB_IN_CRASH_RECOVERY;
 	TimeLineID	timeline = Max(control->minRecoveryPointTLI, control->checkPointCopy.ThisTimeLineID);
+	bool		can_fetch = access(STANDBY_SIGNAL_FILE, F_OK) == 0 || access(RECOVERY_SIGNAL_FILE, F_OK) == 0;
 	XLogRecPtr	end;
 
 	if (!crashed_as_primary || !had_log() || access(BACKUP_LABEL_FILE, F_OK) == 0 ||
-		(access(STANDBY_SIGNAL_FILE, F_OK) != 0 && access(RECOVERY_SIGNAL_FILE, F_OK) != 0))
+		(!can_fetch && control->minRecoveryPoint == InvalidXLogRecPtr))
 		return;
 	end = wal_scan(control->checkPoint, readTimeLineHistory(timeline), NULL, NULL);
 	if (control->minRecoveryPoint == InvalidXLogRecPtr && needed <= end)
 		return;
-	control->minRecoveryPoint = Max(control->minRecoveryPoint, Max(end, needed));
+	control->minRecoveryPoint = Max(control->minRecoveryPoint, can_fetch ? Max(end, needed) : end);
 	control->minRecoveryPointTLI = timeline;
 }
 
