@@ -217,6 +217,7 @@ cmp_ok($subscriber->applied('sorted_index_entries'), '>', 15_000, 'its entries w
 
 {
 	$subscriber->query('INSERT INTO copied ' . rows(45_000, 45_000) . '; INSERT INTO copied ' . rows(45_100, 45_110));
+	like($subscriber->error_of('CREATE UNIQUE INDEX CONCURRENTLY unready ON copied ((id % 2))'), qr/could not create/, 'a failed build leaves an index that takes no entries');
 	$subscriber->query('ALTER SUBSCRIPTION subscriber SET (disable_on_error); ALTER SUBSCRIPTION subscriber DISABLE');
 	$subscriber->wait_until('SELECT count(pid) = 0 FROM pg_stat_subscription');
 	$publisher->query('INSERT INTO copied ' . rows(35_001, 46_000));
@@ -225,7 +226,7 @@ cmp_ok($subscriber->applied('sorted_index_entries'), '>', 15_000, 'its entries w
 	like($error, qr/conflict=insert_exists/, 'duplicates in a long load');
 	is($error, $subscriber->next_error, "give core's error, for the first of them");
 	$subscriber->set('pg_headway.apply_workers' => 4);
-	$subscriber->query('DELETE FROM copied WHERE serial >= 45000; ALTER SUBSCRIPTION subscriber ENABLE');
+	$subscriber->query('DROP INDEX unready; DELETE FROM copied WHERE serial >= 45000; ALTER SUBSCRIPTION subscriber ENABLE');
 	ends_whole('copied', 'once they are gone');
 }
 

@@ -124,7 +124,18 @@ set_up(Target *target, Relation table)
 		ExecOpenIndices(result, false);
 		InitConflictIndexes(result);
 		for (int i = 0; i < result->ri_NumIndices; i++)
-			target->index_oids = lappend_oid(target->index_oids, RelationGetRelid(result->ri_IndexRelationDescs[i]));
+		{
+			Oid			index = RelationGetRelid(result->ri_IndexRelationDescs[i]);
+
+			target->index_oids = lappend_oid(target->index_oids, index);
+
+			/*
+			 * An index that takes no entries yet cannot be asked for
+			 * duplicates.
+			 */
+			if (!result->ri_IndexRelationInfo[i]->ii_ReadyForInserts)
+				result->ri_onConflictArbiterIndexes = list_delete_oid(result->ri_onConflictArbiterIndexes, index);
+		}
 	}
 	note_open(target);
 }
