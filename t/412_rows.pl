@@ -222,4 +222,42 @@ locally('CREATE INDEX selective ON keyless (id); ANALYZE keyless');
 applies_as_stock('UPDATE keyless SET value = 11 WHERE id BETWEEN 101 AND 110', 'one with an invalid index and a selective one');
 is($subscriber->statistics("SELECT pg_stat_get_numscans('selective'::regclass)"), 20, 'uses the selective one');
 
+# In each table the newer index has more keys, and would lead to other rows than the older one, or to none.
+{
+	my %indexes = (
+		hashed => [ '(flag)', 'USING hash (id)' ],
+		generated => [ '(flag)', '(id, abs(flag), doubled)' ],
+		exact_later => [ '(flag)', '(id, word text_pattern_ops)' ],
+		exact_first => [ '(word text_pattern_ops)', '(id)' ]);
+	my $columns = 'flag int, id int, word citext, value int';
+	my @names = sort keys %indexes;
+	$_->query('CREATE EXTENSION citext') for $publisher, @subscribers;
+	for my $name (@names)
+	{
+		locally("CREATE TABLE $name ($columns, doubled int GENERATED ALWAYS AS (id * 2) STORED);" . join '', map { "CREATE INDEX ON $name $_;" } @{ $indexes{$name} });
+		$publisher->query(
+			"CREATE TABLE $name ($columns); ALTER TABLE $name REPLICA IDENTITY FULL;
+			INSERT INTO $name SELECT i % 3, nullif(i, 400), word, 0 FROM generate_series(1, 400) i, unnest('{a,A}'::text[]) word");
+	}
+	$_->query('ALTER SUBSCRIPTION ' . $_->name . ' REFRESH PUBLICATION') for @subscribers;
+	$_->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel") for @subscribers;
+	locally('UPDATE exact_later SET word = lower(word); ANALYZE ' . join ', ', @names);
+	for my $name (@names)
+	{
+		@tables = ($name);
+		applies_as_stock("UPDATE $name SET value = 1 WHERE word::text = 'A' AND coalesce(id, 400) > 300", "the indexes of table $name lead to the rows of stock");
+	}
+}
+
+# With no statistics, nothing speaks for a newer index with more columns, or for a unique one that may be full of NULLs.
+$publisher->query('CREATE TABLE fresh (id int, kind int, state int, token int); ALTER TABLE fresh REPLICA IDENTITY FULL');
+locally(
+	'CREATE TABLE fresh (id int, kind int, state int, token int) WITH (autovacuum_enabled = off);
+	CREATE INDEX oldest ON fresh (id); CREATE INDEX ON fresh (kind, state); CREATE UNIQUE INDEX ON fresh (token)');
+$_->query('ALTER SUBSCRIPTION ' . $_->name . ' REFRESH PUBLICATION WITH (copy_data = off)') for @subscribers;
+@tables = ('fresh');
+$_->backlog('SELECT') for @subscribers;
+applies_as_stock('INSERT INTO fresh SELECT i, 0, 0 FROM generate_series(1, 20) i; DELETE FROM fresh WHERE id > 10', 'a table that has not been analyzed');
+is($subscriber->statistics("SELECT pg_stat_get_numscans('oldest'::regclass)"), 10, 'keeps its oldest index');
+
 done_testing();

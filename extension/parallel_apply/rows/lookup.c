@@ -87,6 +87,22 @@ set_keys(Lookup *lookup, Relation index, TupleTableSlot *row)
 	}
 }
 
+/* Returns whether a search of the index for the keys would lead to the row. */
+static bool
+has_keys(Lookup *lookup, Relation index, TupleTableSlot *row)
+{
+	for (ScanKey key = lookup->keys; key < lookup->keys + lookup->key_count; key++)
+	{
+		bool		is_null;
+		Datum		value = slot_getattr(row, column_of(key, index), &is_null);
+
+		if (is_null != ((key->sk_flags & SK_ISNULL) != 0) ||
+			(!is_null && !DatumGetBool(FunctionCall2Coll(&key->sk_func, key->sk_collation, value, key->sk_argument))))
+			return false;
+	}
+	return true;
+}
+
 /*
  * Tries the row after the last one found, since a large statement changes rows
  * in their physical order.  The index is unique, so a row with the key is the
@@ -98,16 +114,9 @@ find_after_last(Target *target, Lookup *lookup, Relation index)
 	ItemPointerData next = lookup->last_row;
 
 	next.ip_posid++;
-	if (!table_tuple_fetch_row_version(target_table(target), &next, &lookup->dirty, target->local_row))
+	if (!table_tuple_fetch_row_version(target_table(target), &next, &lookup->dirty, target->local_row) ||
+		!has_keys(lookup, index, target->local_row))
 		return false;
-	for (ScanKey key = lookup->keys; key < lookup->keys + lookup->key_count; key++)
-	{
-		bool		is_null;
-		Datum		value = slot_getattr(target->local_row, column_of(key, index), &is_null);
-
-		if (is_null || key->sk_flags != 0 || !DatumGetBool(FunctionCall2Coll(&key->sk_func, key->sk_collation, value, key->sk_argument)))
-			return false;
-	}
 	pgstat_count_index_scan(index);
 	pgstat_count_index_tuples(index, 1);
 	pgstat_count_heap_fetch(index);
@@ -158,7 +167,12 @@ search(Target *target, Lookup *lookup)
 	int64		candidates = 0;
 	bool		found;
 
-	if (lookup->keyless != NULL && keyless_is_ready(lookup->keyless) && keyless_find(lookup->keyless, &lookup->dirty, lookup->equality))
+	if (index != NULL)
+		set_keys(lookup, index, target->remote_row);
+
+	/* An index may tell rows apart that their types take for equal. */
+	if (lookup->keyless != NULL && keyless_is_ready(lookup->keyless) && keyless_find(lookup->keyless, &lookup->dirty, lookup->equality) &&
+		(index == NULL || has_keys(lookup, index, target->local_row)))
 	{
 		apply_count(HASHED_LOOKUPS, 1);
 		return LOOKUP_FOUND;
@@ -176,7 +190,6 @@ search(Target *target, Lookup *lookup)
 	 */
 	if (target->scan == NULL)
 		lookup->streak = 0;
-	set_keys(lookup, index, target->remote_row);
 	found = (lookup->keyless == NULL && lookup->streak == STREAK_TO_GUESS && find_after_last(target, lookup, index)) ||
 		find_by_index(target, lookup, index, &candidates);
 	if (lookup->keyless != NULL && candidates > MAX_CANDIDATES)
