@@ -146,6 +146,27 @@ $subscriber->query(
 }
 $subscriber->query('ALTER TABLE t DROP code');
 
+$subscriber->query("ALTER TABLE u ADD CONSTRAINT locks CHECK (pg_advisory_lock(2)::text = '') NOT VALID");
+prime();
+is($subscriber->query("SELECT count(*) FROM pg_locks JOIN headway.apply_workers USING (pid) WHERE locktype = 'advisory'"),
+	0, "a worker keeps no session lock that a check has taken");
+$publisher->query('BEGIN; TRUNCATE u; INSERT INTO u VALUES (0, 0); COMMIT');
+ends_equal('so the leader gets it');
+$subscriber->query('ALTER TABLE u DROP CONSTRAINT locks');
+
+{
+	my $create = 'CREATE SCHEMA moved; CREATE TABLE moved.t (id int PRIMARY KEY)';
+	$subscriber->both($create);
+	$subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = false)');
+	$subscriber->backlog('INSERT INTO moved.t VALUES (1)');
+	$subscriber->catch_up;
+	$subscriber->query("ALTER SCHEMA moved RENAME TO earlier; $create");
+	$subscriber->wait_until('SELECT workers = 0 FROM headway.apply');
+	$publisher->query('INSERT INTO moved.t VALUES (2)');
+	$subscriber->catch_up;
+	is($subscriber->query('SELECT count(*) FROM earlier.t'), 2, 'a new pool keeps to a table whose schema was renamed, as stock does');
+}
+
 prime();
 {
 	$subscriber->set(lock_timeout => '300ms');

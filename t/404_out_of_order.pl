@@ -185,6 +185,25 @@ $subscriber->open_gate;
 $subscriber->catch_up;
 is($subscriber->contents('u'), $publisher->contents('u'), 'a table with another unique index keeps its order');
 
+$publisher->query('CREATE TABLE tree (id int)');
+$subscriber->query(
+	q{CREATE TABLE tree (id int, seen int) PARTITION BY RANGE (id);
+	CREATE TABLE branch PARTITION OF tree DEFAULT PARTITION BY RANGE (id);
+	CREATE TABLE leaf PARTITION OF branch DEFAULT;
+	CREATE FUNCTION look() RETURNS trigger LANGUAGE plpgsql AS
+		$$BEGIN NEW.seen = (SELECT count(*) FROM public.log WHERE what = 'later'); RETURN NEW; END$$;
+	CREATE TRIGGER look BEFORE INSERT ON leaf FOR EACH ROW EXECUTE FUNCTION look();
+	ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = false)});
+$publisher->query('INSERT INTO tree VALUES (0)');
+$subscriber->catch_up;
+$subscriber->query('ALTER TABLE leaf ENABLE REPLICA TRIGGER look');
+$subscriber->hold_at_gate('INSERT INTO tree VALUES (1)');
+$publisher->query("INSERT INTO log VALUES ('later')");
+$subscriber->wait_until('SELECT serial_barrier + batches_out_of_order > 0 FROM headway.apply');
+$subscriber->open_gate;
+$subscriber->catch_up;
+is($subscriber->query('SELECT seen FROM tree WHERE id = 1'), 0, "a partition's trigger sees no later transaction");
+
 $subscriber->query("ALTER SUBSCRIPTION subscriber SET (synchronous_commit = 'on')");
 $subscriber->close_gate('SELECT');
 $subscriber->set(synchronous_standby_names => 'absent');

@@ -7,11 +7,12 @@
  */
 #include "postgres.h"
 
+#include "../rows/plain.h"
 #include "../transactions/attempt.h"
-#include "access/table.h"
 #include "catalog/namespace.h"
 #include "common/hashfn.h"
 #include "nodes/makefuncs.h"
+#include "pool.h"
 #include "storage/lmgr.h"
 #include "survey.h"
 #include "utils/lsyscache.h"
@@ -41,6 +42,7 @@ typedef struct TableTree
 	Watch		watch;			/* for the key */
 	uint64		choices;		/* how often that has been chosen */
 	bool		is_chosen;		/* no error or lock cut the last choice short */
+	bool		fires_triggers; /* in any partition; asked only out of order */
 	RowKey		key;
 	MemoryContext memory;
 	KeyFunctions *functions;
@@ -104,6 +106,12 @@ find_tree(Oid root)
 	if (!key_of_tree(root, &key, &tree->watch))
 		return NULL;
 
+	/*
+	 * A worker stops at a partition's trigger, but by then later batches may
+	 * have committed ahead, and the trigger would see their rows.
+	 */
+	tree->fires_triggers = OidIsValid(pool->gap_table) && partitions_fire_triggers(root, &tree->watch);
+
 	changed = tree->choices++ > 0 && !same_key(&key, &tree->key);
 	memcpy(&tree->key, &key, sizeof(key));
 	look_up_functions(tree);
@@ -111,18 +119,20 @@ find_tree(Oid root)
 	return changed ? NULL : tree;
 }
 
-/* Opens the source's local table, or returns NULL if it is missing or locked. */
+/*
+ * Opens the source's local table, or returns NULL if it is missing or locked.
+ * Core's map says which that is: it keeps to a table whose schema is renamed.
+ */
 static Relation
 try_to_open(const Source *source)
 {
-	RangeVar   *name = makeRangeVar(source->entry->remoterel.nspname, source->entry->remoterel.relname, -1);
-	Oid			table = RangeVarGetRelid(name, NoLock, true);
-	char		kind = get_rel_relkind(table);
+	const LogicalRepRelMapEntry *entry = source->entry;
+	RangeVar   *name = makeRangeVar(entry->remoterel.nspname, entry->remoterel.relname, -1);
+	Oid			table = entry->localrelvalid ? entry->localreloid : RangeVarGetRelid(name, NoLock, true);
 
-	if ((kind != RELKIND_RELATION && kind != RELKIND_PARTITIONED_TABLE) ||
-		!ConditionalLockRelationOid(table, AccessShareLock) || RangeVarGetRelid(name, NoLock, true) != table)
+	if (!OidIsValid(table) || !ConditionalLockRelationOid(table, AccessShareLock))
 		return NULL;
-	return table_open(table, NoLock);
+	return logicalrep_rel_open(source->id, AccessShareLock)->localrel;
 }
 
 static bool
@@ -150,7 +160,7 @@ classify(Source *source)
 	source->owner = table->rd_rel->relowner;
 	source->is_ready = source_is_copied(RelationGetRelid(table));
 	tree = find_tree(partition_root(table));
-	table_close(table, AccessShareLock);
+	logicalrep_rel_close(source->entry, AccessShareLock);
 	if (tree == NULL)
 		return false;
 
@@ -273,6 +283,7 @@ static ApplyCounter
 survey_change(LogicalRepMsgType type, StringInfoData message)
 {
 	Source	   *source = source_of_change(message);
+	bool		fires_triggers;
 
 	if (source == NULL)
 		return SERIAL_SCHEMA;
@@ -281,10 +292,11 @@ survey_change(LogicalRepMsgType type, StringInfoData message)
 		apply_report_serial_table(&source->entry->remoterel, SERIAL_TABLE_CHANGING);
 		return SERIAL_SCHEMA;
 	}
-	if (!source->is_ready || source_is_barrier(source, type))
+	fires_triggers = source->fires_triggers || source->tree->fires_triggers;
+	if (!source->is_ready || fires_triggers || source_is_barrier(source, type))
 	{
 		apply_report_serial_table(&source->entry->remoterel,
-								  !source->is_ready ? SERIAL_NOT_COPIED : source->fires_triggers ? SERIAL_TRIGGER :
+								  !source->is_ready ? SERIAL_NOT_COPIED : fires_triggers ? SERIAL_TRIGGER :
 								  source->runs_queries ? SERIAL_QUERY : SERIAL_DEFAULT);
 		return SERIAL_BARRIER;
 	}
@@ -336,7 +348,7 @@ survey_transaction(const Transaction *transaction)
 	return &survey;
 }
 
-/* Forgets which batches touched each tree, because a new pool numbers them afresh. */
+/* Prepares for a new pool, which numbers its batches afresh and may commit in another order. */
 void
 survey_forget_accesses(void)
 {
@@ -347,7 +359,10 @@ survey_forget_accesses(void)
 		return;
 	hash_seq_init(&scan, trees);
 	while ((tree = hash_seq_search(&scan)) != NULL)
+	{
 		memset(&tree->accesses, 0, sizeof(TableAccesses));
+		tree->is_chosen = false;
+	}
 }
 
 /*

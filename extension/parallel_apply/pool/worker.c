@@ -356,6 +356,9 @@ run_batch(Batch *batch)
 	else
 		outcome = apply_batch(batch);
 
+	/* The leader would wait for ever for a lock that a user's function kept. */
+	LockReleaseSession(USER_LOCKMETHOD);
+
 	time_at_work = apply_clock() - start - worker.time_waited;
 	cpu = take_cpu_time();
 	if (!batch->read_only && outcome == BATCH_COMMITTED)

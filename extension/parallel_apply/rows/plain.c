@@ -18,9 +18,11 @@
 #include "access/tableam.h"
 #include "catalog/partition.h"
 #include "catalog/pg_constraint.h"
+#include "catalog/pg_inherits.h"
 #include "catalog/pg_language.h"
 #include "catalog/pg_partitioned_table.h"
 #include "catalog/pg_proc.h"
+#include "catalog/pg_trigger.h"
 #include "commands/trigger.h"
 #include "miscadmin.h"
 #include "nodes/nodeFuncs.h"
@@ -51,6 +53,12 @@ function_is_in_c(Oid function)
 	return language == INTERNALlanguageId || language == ClanguageId;
 }
 
+static bool
+fires_in_apply(char enabled)
+{
+	return enabled == TRIGGER_FIRES_ALWAYS || enabled == TRIGGER_FIRES_ON_REPLICA;
+}
+
 /* Returns whether any of the table's triggers fires in an apply worker. */
 bool
 table_fires_triggers(Relation table)
@@ -58,9 +66,42 @@ table_fires_triggers(Relation table)
 	const TriggerDesc *triggers = table->trigdesc;
 
 	for (int i = 0; triggers != NULL && i < triggers->numtriggers; i++)
-		if (triggers->triggers[i].tgenabled == TRIGGER_FIRES_ALWAYS ||
-			triggers->triggers[i].tgenabled == TRIGGER_FIRES_ON_REPLICA)
+		if (fires_in_apply(triggers->triggers[i].tgenabled))
 			return true;
+	return false;
+}
+
+/* The same from the catalog, which takes no lock on the table. */
+static bool
+stored_triggers_fire(Oid table)
+{
+	Relation	catalog = table_open(TriggerRelationId, AccessShareLock);
+	bool		fires = false;
+	ScanKeyData key;
+	SysScanDesc scan;
+	HeapTuple	row;
+
+	ScanKeyInit(&key, Anum_pg_trigger_tgrelid, BTEqualStrategyNumber, F_OIDEQ, ObjectIdGetDatum(table));
+	scan = systable_beginscan(catalog, TriggerRelidNameIndexId, true, NULL, 1, &key);
+	while (!fires && (row = systable_getnext(scan)) != NULL)
+		fires = fires_in_apply(((Form_pg_trigger) GETSTRUCT(row))->tgenabled);
+	systable_endscan(scan);
+	table_close(catalog, AccessShareLock);
+	return fires;
+}
+
+/* Returns whether a trigger fires in any partition of a watched table, at any depth.  Locks none of them. */
+bool
+partitions_fire_triggers(Oid table, Watch *watch)
+{
+	if (get_rel_relkind(table) != RELKIND_PARTITIONED_TABLE)
+		return false;
+	foreach_oid(partition, find_inheritance_children(table, NoLock))
+	{
+		watch_relation(watch, partition);
+		if (get_rel_relkind(partition) == RELKIND_RELATION ? stored_triggers_fire(partition) : partitions_fire_triggers(partition, watch))
+			return true;
+	}
 	return false;
 }
 

@@ -22,6 +22,7 @@
 #include "access/commit_ts.h"
 #include "access/xact.h"
 #include "attempt.h"
+#include "catalog/pg_subscription_rel.h"
 #include "executor/executor.h"
 #include "give_way.h"
 #include "merge.h"
@@ -264,6 +265,13 @@ merge_take_change(LogicalRepMsgType type, StringInfo message)
 	merge->source = source;
 	running.change_type = type;
 	outcome = rows_apply(source, type, *message, true);
+
+	/*
+	 * The name may have led a worker to another table than the leader's. Only
+	 * the leader may pass a change over.
+	 */
+	if (merge->worker != NULL && source->entry->state != SUBREL_STATE_READY)
+		give_up("the table is not in the subscription");
 	if (outcome == ROW_APPLIED)
 		return true;
 	if (source_is_barrier(source, type))
