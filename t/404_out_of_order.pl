@@ -114,6 +114,29 @@ $subscriber->restart;
 $subscriber->catch_up;
 wait_for('the marker to go', sub { !markers() });
 
+{
+	# The delete finds no row, so its commit leaves the origin alone.  Nor does the publisher hear of it.
+	$subscriber->both('CREATE TABLE keyed (id int PRIMARY KEY)');
+	$publisher->query('INSERT INTO keyed VALUES (1)');
+	$subscriber->catch_up;
+	$subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = false)');
+	$subscriber->set('pg_headway.preserve_commit_order' => 'off');
+	$subscriber->prime;
+	$subscriber->set(wal_receiver_status_interval => 0);
+	my $offset = -s $subscriber->logfile;
+	$publisher->query('DELETE FROM keyed');
+	$subscriber->wait_for_log(qr/conflict=delete_missing/, $offset);
+	$subscriber->hold_at_gate('SELECT');
+	$publisher->query('INSERT INTO keyed VALUES (1)');
+	$subscriber->wait_until('SELECT count(*) = 1 FROM keyed');
+	crash();
+	$subscriber->start;
+	$subscriber->set(wal_receiver_status_interval => '10s');
+	$subscriber->catch_up;
+	is($subscriber->query('TABLE keyed'), 1, 'a transaction that wrote nothing is not applied again after a later one that went ahead');
+	wait_for('the marker to go', sub { !markers() });
+}
+
 make_gap();
 $subscriber->query('CREATE ROLE upkeep IN ROLE pg_maintain, pg_monitor');
 $subscriber->query("SET ROLE upkeep; REFRESH MATERIALIZED VIEW headway.applied_ahead $_") for '', 'WITH NO DATA';

@@ -236,7 +236,10 @@ batcher_add(const Transaction *transaction, const Survey *survey)
 
 	/* The collector releases this when the batch has committed. */
 	if (batch->transactions++ == 0)
+	{
 		progress_hold();
+		batch->remote_start = transaction->commit.commit_lsn;
+	}
 	batch->changes += transaction->changes;
 	batch->remote_end = transaction->commit.end_lsn;
 	batcher.origin = transaction->origin;

@@ -50,6 +50,7 @@ typedef struct Batch
 								 * starts */
 	int			transactions;
 	int			changes;
+	XLogRecPtr	remote_start;	/* where its first transaction's commit starts */
 	XLogRecPtr	remote_end;		/* where its last transaction's commit ends */
 
 	/* Set by the worker that ran it. */

@@ -35,6 +35,7 @@ static struct
 	int64		time_waited;	/* for its turn, in that batch */
 	int64		cpu_time;		/* at the end of the last batch */
 	bool		stands_back;	/* the batch may not go on for now */
+	XLogRecPtr	gap_start;		/* when the batch got its turn */
 }			worker;
 
 static volatile sig_atomic_t asked_to_close = false;
@@ -205,6 +206,7 @@ await_turn(bool may_go_ahead)
 		awaited = oldest->state == BATCH_RUNNING ? pool->workers[oldest->worker].pid : 0;
 		worker.stands_back = !may_go_on(batch);
 		batch->ahead = !worker.stands_back && batch != oldest && may_go_ahead;
+		worker.gap_start = oldest->remote_start;
 		has_turn = batch == oldest || batch->ahead;
 		LWLockRelease(&pool->lock);
 
@@ -256,8 +258,12 @@ commit_merge(Batch *batch, const Merge *merge)
 	show_state(WORKER_COMMITTING, 0);
 	batch->flush_owed |= commit_defer_flush();
 
-	/* The origin only ever grows, so it must not pass a gap. */
-	replorigin_session_origin_lsn = batch->ahead ? InvalidXLogRecPtr : merge->last.commit.end_lsn;
+	/*
+	 * The origin only ever grows, so it must not pass a gap.  But it must
+	 * reach the gap: a transaction that wrote nothing has not moved it, and
+	 * would find this one's rows if it were sent again.
+	 */
+	replorigin_session_origin_lsn = batch->ahead ? worker.gap_start : merge->last.commit.end_lsn;
 	replorigin_session_origin_timestamp = merge->last.commit.committime;
 	CommitTransactionCommand();
 
