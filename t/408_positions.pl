@@ -79,6 +79,39 @@ for my $mode (qw(pooled inline))
 }
 
 $subscriber->set(default_transaction_isolation => 'read committed');
+
+# Commits wait only once the checkpointer has seen the setting.
+sub name_absent_standby
+{
+	$subscriber->set(synchronous_standby_names => 'absent');
+	$subscriber->query('CHECKPOINT');
+	return;
+}
+
+{
+	# The next leader acknowledges all that has committed here.
+	$subscriber->prime;
+	my $offset = -s $subscriber->logfile;
+	name_absent_standby();
+	publish(1);
+	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE backend_type = 'pg_headway apply worker' AND wait_event = 'SyncRep'");
+	$subscriber->query('SET synchronous_commit = local; ALTER SUBSCRIPTION subscriber SET (origin = none)');
+	publish(1);
+	$subscriber->wait_for_log(qr/will restart because of a parameter change/, $offset);
+	$subscriber->wait_until("SELECT count(*) <= 1 FROM pg_stat_activity WHERE backend_type = 'pg_headway apply worker'");
+	$subscriber->set(synchronous_standby_names => '');
+	$subscriber->catch_up;
+	ok(!$subscriber->log_contains(qr/canceling the wait for synchronous replication/, $offset),
+		"a leader that restarts does not cut a worker's wait for standbys short");
+
+	name_absent_standby();
+	publish(1);
+	$subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'");
+	is($subscriber->query('SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_subscription'), 't', 'unless it is terminated');
+	$subscriber->set(synchronous_standby_names => '');
+	$subscriber->catch_up;
+}
+
 $subscriber->query('ALTER SUBSCRIPTION subscriber SET (synchronous_commit = off)');
 
 # A worker commits the first transaction, whose rewritten row ends its merge.  The leader redoes the second, which writes nothing.

@@ -18,6 +18,7 @@
 #include "storage/dsm.h"
 #include "storage/ipc.h"
 #include "storage/proc.h"
+#include "tcop/tcopprot.h"
 #include "utils/memutils.h"
 
 /* A worker can be kept from starting by an open ALTER SUBSCRIPTION. */
@@ -36,6 +37,8 @@ static struct
 	bool		wanted_order;
 	bool		exit_registered;
 }			owned;
+
+static volatile sig_atomic_t was_terminated = false;
 
 /* Returns a batch's records, with the cursor at the first. */
 StringInfoData
@@ -84,6 +87,14 @@ static void
 stop_at_exit(int code, Datum argument)
 {
 	pool_stop();
+}
+
+/* die() takes no note of a signal that comes while the leader exits. */
+static void
+on_sigterm(SIGNAL_ARGS)
+{
+	was_terminated = true;
+	die(postgres_signal_arg);
 }
 
 static void
@@ -141,7 +152,10 @@ initialize_pool(int size, uint32 buffer_size, Oid gap_table)
 	collector_reset();
 
 	if (!owned.exit_registered)
+	{
 		before_shmem_exit(stop_at_exit, 0);
+		pqsignal(SIGTERM, on_sigterm);
+	}
 	owned.exit_registered = true;
 	owned.wanted_workers = apply_workers;
 	owned.wanted_order = preserve_commit_order;
@@ -327,6 +341,22 @@ announce(bool *flag)
 }
 
 /*
+ * Signals the workers that are at work, since one may be in a wait that only a
+ * signal ends.  Returns whether all have stopped.
+ *
+ * A commit may be waiting for synchronous standbys, and the next leader would
+ * acknowledge it.  As on stock, only a terminated leader cuts that wait short.
+ */
+static bool
+end_workers(void)
+{
+	for (int i = 0; i < pool->size; i++)
+		if (is_alive(i) && !pool->workers[i].idle && (was_terminated || !pool->workers[i].may_commit))
+			TerminateBackgroundWorker(owned.handles[i]);
+	return all_have_stopped();
+}
+
+/*
  * Ends the workers and frees the memory.  No worker outlives its leader, so
  * the next leader finds the origin at rest.
  */
@@ -339,13 +369,8 @@ pool_stop(void)
 	HOLD_INTERRUPTS();
 	announce(&pool->closing);
 	await(gaps_are_settled, CLOSE_GAPS_PATIENCE_MS, apply_waits.pool_stop);
-
-	/* A worker that is not idle may be in a wait that only a signal ends. */
 	announce(&pool->abandoned);
-	for (int i = 0; i < pool->size; i++)
-		if (is_alive(i) && !pool->workers[i].idle)
-			TerminateBackgroundWorker(owned.handles[i]);
-	await(all_have_stopped, -1, apply_waits.pool_stop);
+	await(end_workers, -1, apply_waits.pool_stop);
 
 	collector_retire();
 	if (OidIsValid(pool->gap_table) && schedule_last_ahead(&pool->schedule) == 0)

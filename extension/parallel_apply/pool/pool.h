@@ -18,6 +18,7 @@ typedef struct PoolWorker
 	ProcNumber	process;
 	bool		idle;
 	bool		owes_statistics;
+	bool		may_commit;		/* set before it asks for its turn to */
 } PoolWorker;
 
 /* In dynamic shared memory, followed by the buffer for the batches' records. */

@@ -236,6 +236,7 @@ await_commit(const Merge *merge)
 {
 	StringInfoData records = merge->records;
 
+	worker.self->may_commit = true;
 	await_turn(OidIsValid(pool->gap_table) && !merge->needs_order && records.cursor == records.len && !commit_waits_for_standbys());
 	records.cursor = (int) worker.batch->unapplied;
 	if (worker.batch->ahead)
@@ -270,6 +271,7 @@ commit_merge(Batch *batch, const Merge *merge)
 	/* An abort would advance the origin too. */
 	replorigin_session_origin_lsn = InvalidXLogRecPtr;
 	in_remote_transaction = false;
+	worker.self->may_commit = false;
 
 	/*
 	 * If a shutdown ended a wait for standbys, nobody may hear of this
@@ -307,6 +309,7 @@ apply_batch(Batch *batch)
 		}
 		if (!merge_apply(&merge))
 		{
+			worker.self->may_commit = false;
 			apply_count(RETRIES, 1);
 			batch->conflicts_logged = merge.conflicts_logged;
 			batch->failed_in = merge.source != NULL ? merge.source->id : InvalidOid;
