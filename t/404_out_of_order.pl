@@ -187,6 +187,12 @@ $subscriber->start;
 $subscriber->wait_for_log(qr/will restart to resume streaming/, $offset);
 ends_equal('also for a transaction that would now be streamed');
 
+$subscriber->prime;
+$subscriber->hold_at_gate('SELECT');
+is($subscriber->query("SELECT pg_terminate_backend(pid, 20000) FROM pg_stat_activity WHERE wait_event = 'PgSleep'"), 't', 'a worker can be terminated within a row');
+$subscriber->open_gate;
+$subscriber->catch_up;
+
 make_gap();
 $subscriber->stop;
 $subscriber->open_gate;

@@ -37,7 +37,7 @@ typedef struct Pool
 	int			size;
 	uint32		buffer_size;
 
-	LWLock		lock;			/* for all below */
+	LWLock		lock;			/* for all below, except to set closing */
 	bool		closing;		/* only batches that close a gap go on */
 	bool		abandoned;		/* not even those */
 	bool		has_shrunk;		/* a worker has given its slot up */

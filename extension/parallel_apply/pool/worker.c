@@ -38,8 +38,6 @@ static struct
 	XLogRecPtr	gap_start;		/* when the batch got its turn */
 }			worker;
 
-static volatile sig_atomic_t asked_to_close = false;
-
 PGDLLEXPORT void apply_worker_main(Datum segment_handle);
 
 /* Shows in headway.apply_workers what the worker does with its batch. */
@@ -49,12 +47,12 @@ show_state(WorkerState state, pid_t awaited)
 	apply_report_worker(state, worker.batch->transactions, worker.batch->remote_end, awaited);
 }
 
-/* With the lock held, tells everyone that the pool is ending. */
+/* Has the leader end the pool.  This takes no lock, so a signal handler may call it. */
 static void
 begin_closing(void)
 {
 	pool->closing = true;
-	pool_wake_all();
+	pool_wake(pool->leader);
 }
 
 static void
@@ -76,16 +74,7 @@ on_sigterm(SIGNAL_ARGS)
 {
 	if (!OidIsValid(pool->gap_table) || pool->abandoned)
 		die(postgres_signal_arg);
-	asked_to_close = true;
-	SetLatch(MyLatch);
-}
-
-/* With the lock held, passes on a request to stop. */
-static void
-heed_sigterm(void)
-{
-	if (asked_to_close && !pool->closing)
-		begin_closing();
+	begin_closing();
 }
 
 /* With the lock held, returns whether the batch may start or commit. */
@@ -152,7 +141,6 @@ claim_batch(void)
 		bool		ended = pool->abandoned || slot_is_wanted;
 		bool		claimed;
 
-		heed_sigterm();
 		claimed = batch != NULL && may_go_on(batch);
 		worker.self->idle = !claimed;
 		if (claimed)
@@ -201,7 +189,6 @@ await_turn(bool may_go_ahead)
 		pid_t		awaited;
 
 		LWLockAcquire(&pool->lock, LW_EXCLUSIVE);
-		heed_sigterm();
 		oldest = schedule_batch(&pool->schedule, pool->schedule.oldest);
 		awaited = oldest->state == BATCH_RUNNING ? pool->workers[oldest->worker].pid : 0;
 		worker.stands_back = !may_go_on(batch);
