@@ -168,4 +168,23 @@ for my $forced (qw(off on))
 	is($subscriber->query("SELECT count(*) FROM failing_$forced"), 50, "forced pool $forced: all before an error of the publisher's is applied");
 }
 
+# The leader's feedback fails while transactions that have arrived are waiting.
+$subscriber->query('ALTER SUBSCRIPTION subscriber SET (disable_on_error); ALTER TABLE t ADD CHECK (public.slow(20)) NOT VALID');
+for my $forced (qw(off on))
+{
+	$subscriber->set('pg_headway.debug_force_apply_pool' => $forced);
+	$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
+	$subscriber->prime;
+	$subscriber->close_gate('TRUNCATE t');
+	publish(20);
+	$publisher->query('TRUNCATE t');
+	publish(10);
+	my $end = $publisher->lsn('flush');
+	$publisher->wait_until("SELECT sent_lsn >= '$end' FROM pg_stat_replication");
+	$publisher->query('SELECT pg_terminate_backend(pid, 60000) FROM pg_stat_replication');
+	$subscriber->open_gate;
+	$subscriber->wait_until('SELECT NOT bool_or(subenabled) FROM pg_subscription');
+	is($subscriber->query("SELECT count(*) FROM t WHERE id > $rows - 10"), 10, "forced pool $forced: so is all that arrived before the publisher went away");
+}
+
 done_testing();

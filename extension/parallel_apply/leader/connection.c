@@ -4,15 +4,21 @@
  */
 #include "postgres.h"
 
+#include <fcntl.h>
+
 #include "../errors.h"
 #include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "connection.h"
+#include "storage/fd.h"
 
 /* Core's functions for the connection, some of which are replaced. */
 static WalReceiverFunctionsType functions;
 static walrcv_receive_fn core_receive;
+static walrcv_send_fn core_send;
 static void (*error_callback) (void);
+
+static ErrorData *broken_by = NULL; /* nothing is sent once this is set */
 
 /*
  * Before streaming starts, returns whether the publisher's commits seem to wait
@@ -36,9 +42,46 @@ connection_publisher_awaits_flush(void)
 	return awaits;
 }
 
-static void
-send_nothing(WalReceiverConn *connection, const char *buffer, int length)
+/* The arguments of one call of core_send. */
+typedef struct Feedback
 {
+	WalReceiverConn *connection;
+	const char *buffer;
+	int			length;
+} Feedback;
+
+static void
+call_core_send(void *argument)
+{
+	const Feedback *feedback = argument;
+
+	core_send(feedback->connection, feedback->buffer, feedback->length);
+}
+
+/*
+ * Leaves an error to receive(), which raises it after the last input.  The
+ * leader sends feedback within a backlog, all of which stock would apply.
+ */
+static void
+send_unless_broken(WalReceiverConn *connection, const char *buffer, int length)
+{
+	Feedback	feedback = {connection, buffer, length};
+	MemoryContext caller = CurrentMemoryContext;
+
+	if (broken_by == NULL)
+		broken_by = catch_error(call_core_send, &feedback, ApplyContext);
+	MemoryContextSwitchTo(caller);
+}
+
+/* Returns a copy of the socket for core to wait on, because feedback that fails before the wait closes libpq's. */
+static pgsocket
+lasting_socket(pgsocket socket)
+{
+	static pgsocket copy = PGINVALID_SOCKET;
+
+	if (copy == PGINVALID_SOCKET && (copy = fcntl(socket, F_DUPFD_CLOEXEC, 0)) != PGINVALID_SOCKET)
+		ReserveExternalFD();
+	return copy != PGINVALID_SOCKET ? copy : socket;
 }
 
 /* The arguments and the result of one call of core_receive. */
@@ -64,14 +107,18 @@ receive(WalReceiverConn *connection, char **buffer, pgsocket *socket)
 	Receipt		receipt = {connection, buffer, socket};
 	ErrorData  *error = catch_error(call_core_receive, &receipt, ApplyContext);
 
-	if (error == NULL)
+	if (error != NULL)
+		broken_by = error;
+	else if (receipt.length != 0 || broken_by == NULL)
+	{
+		if (receipt.length == 0)
+			*socket = lasting_socket(*socket);
 		return receipt.length;
+	}
 
-	/* Feedback would fail, and its error would take the place of this one. */
-	functions.walrcv_send = send_nothing;
-	if (!error_came_from_outside(error))
+	if (!error_came_from_outside(broken_by))
 		error_callback();
-	ThrowErrorData(error);
+	ThrowErrorData(broken_by);
 	pg_unreachable();
 }
 
@@ -82,6 +129,8 @@ connection_on_error(void (*before_error) (void))
 	error_callback = before_error;
 	functions = *WalReceiverFunctions;
 	core_receive = functions.walrcv_receive;
+	core_send = functions.walrcv_send;
 	functions.walrcv_receive = receive;
+	functions.walrcv_send = send_unless_broken;
 	WalReceiverFunctions = &functions;
 }
