@@ -199,4 +199,32 @@ for my $buffers (qw(dirty evicted))
 	rejoins('after the target has truncated a table and grown it again', 'regrown');
 }
 
+# A standby reads a commit that the promoted one never gets, in a page from before the common checkpoint.
+{
+	$old->configure(shared_buffers => '32MB', bgwriter_lru_maxpages => 0);
+	$old->restart;
+	my $behind = $new->new_standby('behind');
+	$behind->start;
+	$new->query('CREATE TABLE lost (i int)');
+	my $session = $new->background_psql('postgres');
+	$session->query_safe('BEGIN; INSERT INTO lost VALUES (1)');
+	$new->query('CHECKPOINT; INSERT INTO hinted VALUES (0)');
+	$new->wait_for_catchup($behind);
+	$behind->stop;
+	$session->query_safe('COMMIT; INSERT INTO hinted VALUES (0)');
+	$session->quit;
+	$new->wait_for_catchup($old);
+
+	# The eviction takes minRecoveryPoint past the commit, which allows the hint.
+	$old->query("SELECT pg_buffercache_evict_relation('hinted'); TABLE lost");
+	$old->stop;
+	$new->stop('immediate');
+	$new = $behind;
+	$new->start;
+	$new->promote;
+	$new->query('CHECKPOINT');
+	rewind($old, $new);
+	rejoins('after it was ahead of the promoted standby', 'lost');
+}
+
 done_testing();
