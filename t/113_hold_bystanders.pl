@@ -25,12 +25,28 @@ my $held = 'FROM headway.wal_senders JOIN pg_stat_replication USING (pid) WHERE 
 	pass('a standby is held though it connects during a base backup of its name');
 	$backup->kill_kill;
 	$twin->stop;
+}
+
+{
+	# The reply is there before the walsender first asks how far it may decode.
+	$primary->query("SELECT pg_create_logical_replication_slot('eager', 'test_decoding')");
+	$primary->query("SELECT pg_logical_emit_message(false, '', 'withheld', true)");
+	my ($user, $end) = split /\|/, $primary->query("SELECT current_user, pg_current_wal_flush_lsn() - '0/0'");
+	my $message = sub { $_[0] . pack('N', length($_[1]) + 4) . $_[1] };
+	my $client = $primary->raw_connect;
+	$client->send($message->('', pack 'N(Z*)*', 3 << 16, user => $user, database => 'postgres', replication => 'database', '')
+		  . $message->('Q', "START_REPLICATION SLOT eager LOGICAL 0/0\0")
+		  . $message->('d', pack 'a(Q>)4C', 'r', ($end) x 3, 0, 0));
+	$primary->wait_until("SELECT flush_lsn - '0/0' $held", $end);
+	is($primary->query("SELECT confirmed_flush_lsn - '0/0' < $end FROM pg_replication_slots"),
+		't', "a client's first reply does not move its slot past what is withheld");
+	$client->close;
 	$primary->set(synchronous_standby_names => '');
 }
 
 my $subscriber = Headway::Node->new('subscriber');
 $subscriber->init;
-$subscriber->configure(wal_retrieve_retry_interval => '100ms', max_logical_replication_workers => 8);
+$subscriber->configure(wal_retrieve_retry_interval => '100ms', wal_receiver_status_interval => '1s', max_logical_replication_workers => 8);
 $subscriber->start;
 $subscriber->query('CREATE TABLE t (what text); CREATE TABLE added (i int)');
 $primary->query(
@@ -133,6 +149,10 @@ $primary->set(synchronous_standby_names => 'sync', synchronized_standby_slots =>
 	$locker->quit;
 	$primary->wait_until("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'WaitForStandbyConfirmation'", 2);
 	disconnect_quorum();
+
+	# A reply meanwhile must change nothing.
+	my $gone = $primary->query('SELECT now()');
+	$primary->wait_until("SELECT reply_time > '$gone' FROM pg_stat_replication WHERE application_name ~ '_sync_'");
 	$spare->start;
 	quorum_returns('with_failover', 'nor is that left waiting for the standby of its failover slot');
 }
@@ -140,9 +160,10 @@ $_->stop('immediate') for $subscriber, $spare;
 
 $primary->configure(max_wal_senders => 1);
 $primary->restart;
-command_fails_like(
-	[ qw(pg_recvlogical --create-slot -S last -d), $primary->connstr('postgres') ],
-	qr/no free walsender/,
-	'a client that makes a slot does not keep the last walsender from an absent quorum');
+my (undef, undef, $refusal) = $primary->psql(
+	'postgres', 'CREATE_REPLICATION_SLOT late LOGICAL pgoutput',
+	replication => 'database',
+	timeout => $PostgreSQL::Test::Utils::timeout_default);
+like($refusal, qr/no free walsender/, 'a client that makes a slot does not keep the last walsender from an absent quorum');
 
 done_testing();

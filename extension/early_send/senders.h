@@ -42,7 +42,7 @@ typedef struct Sender
 	uint32		client;			/* a hash of its host, role and database */
 	uint32		publications;	/* a hash of those that it streams, or 0 */
 	bool		syncs_table;	/* for a subscription */
-	bool		syncs_for_candidate;	/* when it last asked the hold */
+	bool		syncs_for_candidate;	/* when it was last let decode */
 	bool		agreed;			/* both ends would use early send for a
 								 * candidate */
 	bool		waiting;		/* held, and has flushed WAL to send */

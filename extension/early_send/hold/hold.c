@@ -144,10 +144,7 @@ quorum_waits_for_me(void)
 	if (MyWalSnd->sync_standby_priority > 0)
 		return true;
 	if (MyWalSnd->kind == REPLICATION_KIND_LOGICAL)
-	{
-		sender_attach()->syncs_for_candidate = may_sync_table_of_candidate();
-		return sender_attach()->syncs_for_candidate;
-	}
+		return may_sync_table_of_candidate();
 	return sender_serves_base_backup() ||
 		(MyReplicationSlot != NULL && SlotExistsInSyncStandbySlots(NameStr(MyReplicationSlot->data.name)) &&
 		 candidate_has_failover_slot());

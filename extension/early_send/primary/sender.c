@@ -266,6 +266,7 @@ plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
 	hold_refresh_priority();
 	held = hold_applies_to_sender(stopping);
 	enter_state(self, held ? SENDER_HELD : SENDER_PLAIN);
+	self->syncs_for_candidate = self->syncs_table && hold_async_senders && quorum_is_defined() && !held;
 	if (held && stopping)
 		hold_await_quorum_for_stop(flushed);
 	limit = held ? hold_back(flushed) : Min(flushed, limit_of_cascades());
@@ -353,8 +354,10 @@ after_reply(XLogRecPtr flush, StringInfo reply)
 	hold_wake_senders();
 	if (MyWalSnd->sync_standby_priority > 0 && early_sender_count() > 0)
 		savings_note_reply();
+
+	/* A reply can come before plan_logical() has set the state. */
 	if (MyWalSnd->kind != REPLICATION_KIND_PHYSICAL)
-		return self->state == SENDER_HELD ? hold_cap_position(flush) : flush;
+		return hold_applies_to_sender(false) ? hold_cap_position(flush) : flush;
 	take_status(self, reply);
 	if (self->early_end == InvalidXLogRecPtr)
 		return flush;
