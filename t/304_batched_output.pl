@@ -184,6 +184,18 @@ for my $case ([ 'nothing', 'SELECT' ], [ 'part of a batch', 'INSERT INTO t VALUE
 	$node->set(wal_sender_timeout => '60s');
 }
 
+subtest 'a walsender that is terminated' => sub {
+	new_slots();
+	my $client = client();
+	my $walsender = $client->walsender;
+	$client->signal('STOP');
+	$node->query($large_rows);
+	wait_for_event($client, 'WalSenderWriteData|WalSenderMain');
+	is($node->query("SELECT pg_terminate_backend($walsender, 60000)"), 't', 'ends though its socket is full');
+	$client->signal('KILL');
+	$client->finish(stopped => 1);
+};
+
 subtest 'a client that vanishes' => sub {
 	new_slots();
 	my $client = client();
