@@ -158,16 +158,30 @@ for my $statement ('VACUUM queue', 'TRUNCATE queue', 'DROP TABLE queue; CREATE T
 	rejoins('after a change during the common checkpoint', 'hinted');
 }
 
-# A standby is promoted for a trial, and hints pages that last changed before the common checkpoint.
-for my $buffers (qw(dirty evicted))
+# Returns a restartpoint of the standby that writes no more pages until its faults are cleared.
+sub hold_restartpoint
 {
-	$old->configure(shared_buffers => '32MB', bgwriter_lru_maxpages => 0);
-	$old->restart;
 	$new->query('CHECKPOINT');
 	$new->wait_for_catchup($old);
 	$old->inject_fault(path => 'pg_logical/replorigin*', on => 'write', action => 'stall');
 	my $restartpoint = $old->in_background('CHECKPOINT');
 	$old->wait_for_fault;
+	return $restartpoint;
+}
+
+sub is_hinted
+{
+	my ($node, $table) = @_;
+	return $node->query("SELECT t_infomask & 256 FROM heap_page_items(get_raw_page('$table', 0))");
+}
+
+# A standby is promoted for a trial, and hints pages that last changed before the common checkpoint.
+$new->query('CREATE EXTENSION pageinspect');
+for my $buffers (qw(dirty evicted crashed))
+{
+	$old->configure(shared_buffers => '32MB', bgwriter_lru_maxpages => 0);
+	$old->restart;
+	my $restartpoint = hold_restartpoint();
 
 	$new->query("CREATE TABLE $buffers (i int)");
 	my $session = $new->background_psql('postgres');
@@ -175,16 +189,22 @@ for my $buffers (qw(dirty evicted))
 	$new->query('CHECKPOINT; INSERT INTO hinted VALUES (0)');
 	$new->wait_for_catchup($old);
 	$old->promote;
-	$old->query("SELECT pg_buffercache_evict_relation('$buffers')") if $buffers eq 'evicted';
+	my $evict = "SELECT pg_buffercache_evict_relation('$buffers')";
+	$old->query($evict) if $buffers eq 'evicted';
 	$old->query("TABLE $buffers");
+	if ($buffers eq 'crashed')
+	{
+		$old->query($evict);
+		$old->stop('immediate');
+	}
 	$old->clear_faults;
 	$restartpoint->finish;
-	$old->stop;
+	$old->stop unless $buffers eq 'crashed';
 
 	$session->query_safe('COMMIT');
 	$session->quit;
 	rewind($old, $new);
-	rejoins("after a trial promotion, with a page that was $buffers", $buffers);
+	rejoins("after a trial promotion ($buffers)", $buffers);
 }
 
 # COPY adds many pages at a time, and leaves those that it does not need zero, with no WAL.
@@ -199,32 +219,57 @@ for my $buffers (qw(dirty evicted))
 	rejoins('after the target has truncated a table and grown it again', 'regrown');
 }
 
-# A standby reads a commit that the promoted one never gets, in a page from before the common checkpoint.
+# A standby reads the ends of transactions that the promoted one never gets, in pages from before the common checkpoint.
 {
+	$_->configure(max_prepared_transactions => 1) for $old, $new;
 	$old->configure(shared_buffers => '32MB', bgwriter_lru_maxpages => 0);
-	$old->restart;
+	$_->restart for $old, $new;
 	my $behind = $new->new_standby('behind');
 	$behind->start;
-	$new->query('CREATE TABLE lost (i int)');
+	my @lost = qw(lost lost_long_ago prepared);
+	$new->query("CREATE TABLE $_ (i int)") for @lost;
+	my $restartpoint = hold_restartpoint();
+
 	my $session = $new->background_psql('postgres');
-	$session->query_safe('BEGIN; INSERT INTO lost VALUES (1)');
+	$session->query_safe('BEGIN; INSERT INTO lost VALUES (1); INSERT INTO lost_long_ago VALUES (1)');
+	$new->query("BEGIN; INSERT INTO prepared VALUES (1); PREPARE TRANSACTION 'p'");
 	$new->query('CHECKPOINT; INSERT INTO hinted VALUES (0)');
 	$new->wait_for_catchup($behind);
 	$behind->stop;
-	$session->query_safe('COMMIT; INSERT INTO hinted VALUES (0)');
+	$session->query_safe("COMMIT; INSERT INTO hinted VALUES (0)");
+	$session->query_safe("ROLLBACK PREPARED 'p'");
 	$session->quit;
+
+	# The commit log keeps one position for 32 transactions.
+	$new->query('SELECT pg_current_xact_id();' x 32);
+	$new->query('CHECKPOINT; CREATE TABLE ordinary AS SELECT 1; INSERT INTO hinted VALUES (0)');
+	$new->query('CHECKPOINT; INSERT INTO hinted VALUES (0)');
 	$new->wait_for_catchup($old);
 
-	# The eviction takes minRecoveryPoint past the commit, which allows the hint.
-	$old->query("SELECT pg_buffercache_evict_relation('hinted'); TABLE lost");
+	# The eviction takes minRecoveryPoint past the commits, which allows their hints.
+	$old->query("SELECT pg_buffercache_evict_relation('hinted'); TABLE lost; TABLE prepared; TABLE ordinary");
+	ok(is_hinted($old, 'ordinary'), 'a standby hints a commit that no checkpoint parts from its page');
+	$new->query('CHECKPOINT; INSERT INTO hinted VALUES (0);' x 20);
+	$new->wait_for_catchup($old);
+	$old->query('TABLE lost_long_ago');
+
+	# Once the page is clean the hint stays in memory.
+	$old->clear_faults;
+	$restartpoint->finish;
+	$old->query('CHECKPOINT; TABLE lost');
+	ok(is_hinted($old, 'lost'), 'and any commit on a page that has been written');
+	my $read = "SELECT md5(pg_read_binary_file(pg_relation_filepath('lost'), 0, 8192))";
+	is($old->query("SET pg_headway.serves_whole_pages = on; $read"), $old->query($read), 'but does not serve that hint to pg_rewind');
+
 	$old->stop;
 	$new->stop('immediate');
 	$new = $behind;
 	$new->start;
 	$new->promote;
-	$new->query('CHECKPOINT');
+	$new->query("COMMIT PREPARED 'p'; CHECKPOINT");
 	rewind($old, $new);
-	rejoins('after it was ahead of the promoted standby', 'lost');
+	rejoins('after it was ahead of the promoted standby');
+	is($old->contents($_), $new->contents($_), "also in $_") for @lost;
 }
 
 done_testing();

@@ -4,7 +4,7 @@
  *
  * pg_rewind reads this server's files through SQL, and counts on images to
  * mend a page that it reads while that is being written.  Without images, each
- * page comes from its buffer, from staging, or from its file at a time when
+ * page comes from its dirty buffer, from staging, or from its file at a time when
  * nobody can write it.
  *
  * No page is read into a buffer: without a lock on the relation, that could
@@ -79,21 +79,6 @@ buffer_is_valid(int id)
 	return id >= 0 && (pg_atomic_read_membarrier_u32(&GetBufferDescriptor(id)->state) & BM_VALID) != 0;
 }
 
-/* Copies the page as FlushBuffer() would write it, unless the buffer has another by now. */
-static bool
-copy_buffer(const BufferTag *tag, Buffer buffer, char *page)
-{
-	if (!ReadRecentBuffer(BufTagGetRelFileLocator(tag), BufTagGetForkNum(tag), tag->blockNum, buffer))
-		return false;
-	LockBuffer(buffer, BUFFER_LOCK_SHARE);
-	memcpy(page, BufferGetPage(buffer), BLCKSZ);
-	if (BufferIsPermanent(buffer))
-		XLogFlush(BufferGetLSNAtomic(buffer));
-	UnlockReleaseBuffer(buffer);
-	PageSetChecksumInplace(page, tag->blockNum);
-	return true;
-}
-
 /* Reads the page from staging or its file.  A block that has been truncated reads as zeros. */
 static void
 read_unbuffered(const BufferTag *tag, const char *path, int fd, char *page)
@@ -107,6 +92,34 @@ read_unbuffered(const BufferTag *tag, const char *path, int fd, char *page)
 		report_file_failure(ERROR, "read", path);
 	if (length < BLCKSZ)
 		memset(page, 0, BLCKSZ);
+}
+
+/*
+ * Copies the page as FlushBuffer() would write it, unless the buffer has another
+ * by now.  A clean buffer can have hint bits from recovery that must reach no
+ * disk, because a later rewind would miss them.  So that page comes from its
+ * file, while the lock keeps it clean.
+ */
+static bool
+copy_buffer(const BufferTag *tag, Buffer buffer, const char *path, int fd, char *page)
+{
+	bool		dirty;
+
+	if (!ReadRecentBuffer(BufTagGetRelFileLocator(tag), BufTagGetForkNum(tag), tag->blockNum, buffer))
+		return false;
+	LockBuffer(buffer, BUFFER_LOCK_EXCLUSIVE);
+	dirty = BufferIsDirty(buffer);
+	if (!dirty)
+		read_unbuffered(tag, path, fd, page);
+	else
+		memcpy(page, BufferGetPage(buffer), BLCKSZ);
+	LockBuffer(buffer, BUFFER_LOCK_UNLOCK);
+	if (dirty && BufferIsPermanent(buffer))
+		XLogFlush(PageGetLSN(page));
+	ReleaseBuffer(buffer);
+	if (dirty)
+		PageSetChecksumInplace(page, tag->blockNum);
+	return true;
 }
 
 static void
@@ -135,7 +148,7 @@ read_newest(BufferTag *tag, const char *path, int fd, char *page)
 		LWLockRelease(BufMappingPartitionLock(hash));
 
 		if (!done)
-			done = copy_buffer(tag, id + 1, page);
+			done = copy_buffer(tag, id + 1, path, fd, page);
 		CHECK_FOR_INTERRUPTS();
 	}
 }
