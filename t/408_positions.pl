@@ -187,4 +187,21 @@ for my $forced (qw(off on))
 	is($subscriber->query("SELECT count(*) FROM t WHERE id > $rows - 10"), 10, "forced pool $forced: so is all that arrived before the publisher went away");
 }
 
+{
+	# The pool still holds transactions when the leader would give a silent publisher up.
+	$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
+	$subscriber->prime;
+	$subscriber->close_gate('SELECT');
+	publish(3);
+	$subscriber->wait_for_turn_waiters(3);
+	my $sender = $publisher->query('SELECT pid FROM pg_stat_replication');
+	kill 'STOP', $sender;
+	$subscriber->set(wal_receiver_timeout => '1s');
+	$subscriber->wait_until("SELECT NOT bool_or(subenabled) OR EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'HeadwayApplyPool') FROM pg_subscription");
+	$subscriber->open_gate;
+	$subscriber->wait_until('SELECT NOT bool_or(subenabled) FROM pg_subscription');
+	kill 'CONT', $sender;
+	is($subscriber->query("SELECT count(*) FROM t WHERE id > $rows - 3"), 3, 'and all that arrived before it fell silent');
+}
+
 done_testing();

@@ -10,7 +10,12 @@
 #include "access/xact.h"
 #include "catalog/pg_type.h"
 #include "connection.h"
+#include "postmaster/walwriter.h"
 #include "storage/fd.h"
+#include "utils/timestamp.h"
+
+/* Core's apply loop sleeps for this long, or for wal_writer_delay. */
+#define CORE_NAP_MS 1000
 
 /* Core's functions for the connection, some of which are replaced. */
 static WalReceiverFunctionsType functions;
@@ -40,6 +45,15 @@ connection_publisher_awaits_flush(void)
 	walrcv_clear_result(result);
 	CommitTransactionCommand();
 	return awaits;
+}
+
+/* Returns whether core may give a silent publisher up after its next sleep, even if that takes twice as long. */
+bool
+connection_may_time_out(void)
+{
+	return wal_receiver_timeout > 0 &&
+		TimestampDifferenceExceeds(MyLogicalRepWorker->last_recv_time, GetCurrentTimestamp(),
+								   wal_receiver_timeout - 2 * Max(CORE_NAP_MS, WalWriterDelay));
 }
 
 /* The arguments of one call of core_send. */

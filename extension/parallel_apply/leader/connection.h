@@ -8,6 +8,7 @@
 #include "../parallel_apply.h"
 
 extern bool connection_publisher_awaits_flush(void);
+extern bool connection_may_time_out(void);
 extern void connection_on_error(void (*before_error) (void));
 
 #endif							/* PARALLEL_APPLY_CONNECTION_H */

@@ -461,7 +461,9 @@ leader_idle(bool stream_ended)
 	collector_tend();
 	if (pool != NULL && pool->schedule.queued == 0)
 		batcher_submit();
-	if (stream_ended)
+
+	/* What has arrived may never be sent again. */
+	if (stream_ended || (!collector_pool_is_empty() && connection_may_time_out()))
 		batcher_drain();
 	steer_when_idle();
 
