@@ -241,10 +241,33 @@ $subscriber->set(synchronous_standby_names => '');
 $subscriber->open_gate;
 $subscriber->query("ALTER SUBSCRIPTION subscriber SET (synchronous_commit = 'off')");
 
+# The last copy turns two_phase on.  A transaction that went ahead could then come again as a PREPARE, which no record names.
+$subscriber->set(max_sync_workers_per_subscription => 0);
+$subscriber->both('CREATE TABLE not_copied (id int)');
+$subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION');
+$subscriber->backlog(sub { $subscriber->query('ALTER SUBSCRIPTION subscriber SET (two_phase = on)') });
+$subscriber->close_gate('SELECT');
+is(markers(), 0, 'nothing goes ahead while two_phase is pending');
+like($subscriber->status_detail, qr/keeps the commit order until its two_phase/, 'and the status says so');
+$subscriber->open_gate;
+$subscriber->backlog(sub { $subscriber->query('ALTER SUBSCRIPTION subscriber SET (two_phase = off)') });
+$subscriber->set(max_sync_workers_per_subscription => 2);
+$subscriber->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
+
 $subscriber->set('pg_headway.preserve_commit_order' => 'on');
+$subscriber->prime;
 wait_for('the marker to go', sub { !markers() });
-$subscriber->query('DROP EXTENSION pg_headway');
-$subscriber->set('pg_headway.preserve_commit_order' => 'off');
+{
+	my $user = $subscriber->background_psql('postgres');
+	$user->query_safe('BEGIN; DROP EXTENSION pg_headway');
+	$subscriber->set('pg_headway.preserve_commit_order' => 'off');
+	$subscriber->close_gate('SELECT');
+	$user->query_safe('COMMIT');
+	$user->quit;
+	is(markers(), 0, 'a pool that starts during DROP EXTENSION leaves no marker without its table');
+	$subscriber->open_gate;
+	$subscriber->backlog('SELECT');
+}
 $publisher->query("INSERT INTO log VALUES ('no extension')");
 ends_equal('without the extension it still applies');
 $subscriber->close_gate('SELECT');

@@ -12,11 +12,13 @@
 
 #include "access/heapam.h"
 #include "access/table.h"
+#include "access/xlog.h"
 #include "catalog/dependency.h"
 #include "commands/extension.h"
 #include "gap_table.h"
 #include "miscadmin.h"
 #include "state_file.h"
+#include "storage/lmgr.h"
 #include "utils/lsyscache.h"
 #include "utils/pg_lsn.h"
 #include "utils/snapmgr.h"
@@ -68,7 +70,7 @@ gap_marker_exists(Oid subscription)
 	return access(gap_marker_path(subscription, path), F_OK) == 0;
 }
 
-/* Must succeed before the first commit out of order. */
+/* Only with the table locked: DROP EXTENSION must see the marker, or have removed the table before. */
 bool
 gap_marker_write(Oid subscription)
 {
@@ -107,13 +109,46 @@ gap_table_find(void)
 	return OidIsValid(table) && getExtensionOfObject(RelationRelationId, table) == extension ? table : InvalidOid;
 }
 
-/* The same, but also invalid while the table cannot name a transaction fully. */
+/* The same, and locks it.  Unless it is to wait, the OID is also invalid while the lock is not free. */
 Oid
-gap_table_for_recording(void)
+gap_table_lock(bool wait)
 {
-	Oid			table = gap_table_find();
+	Oid			locked = InvalidOid;
+	Oid			table;
 
-	return OidIsValid(table) && get_attnum(table, "publisher") == COLUMN_PUBLISHER + 1 ? table : InvalidOid;
+	while (OidIsValid(table = gap_table_find()) && table != locked)
+	{
+		if (wait)
+			LockRelationOid(table, RowExclusiveLock);
+		else if (!ConditionalLockRelationOid(table, RowExclusiveLock))
+			return InvalidOid;
+		locked = table;
+	}
+	return table;
+}
+
+/* Returns whether the table exists, and can name a transaction fully. */
+bool
+gap_table_can_record(Oid table)
+{
+	return OidIsValid(table) && get_attnum(table, "publisher") == COLUMN_PUBLISHER + 1;
+}
+
+/* Writes the marker, which must precede the first commit out of order.  Returns the table, or InvalidOid if it could not. */
+Oid
+gap_table_claim(Oid subscription)
+{
+	Oid			table = gap_table_lock(false);
+	bool		is_marked;
+
+	if (!OidIsValid(table))
+		return InvalidOid;
+
+	/* The marker must not outlast a CREATE EXTENSION that a crash undoes. */
+	XLogFlush(GetXLogInsertEndRecPtr());
+	is_marked = gap_table_can_record(table) && gap_marker_write(subscription);
+	UnlockRelationOid(table, RowExclusiveLock);
+	return is_marked ? table : InvalidOid;
 }
 
 static void
@@ -216,7 +251,7 @@ gap_table_sweep(Oid table, int64 publisher, XLogRecPtr passed)
 void
 gap_table_forget(Oid subscription)
 {
-	Oid			table = gap_table_find();
+	Oid			table = gap_table_lock(true);
 
 	if (OidIsValid(table))
 		sweep(table, subscription, NULL, PG_UINT64_MAX);

@@ -21,7 +21,9 @@ typedef struct AppliedAhead
 } AppliedAhead;
 
 extern Oid	gap_table_find(void);
-extern Oid	gap_table_for_recording(void);
+extern Oid	gap_table_lock(bool wait);
+extern bool gap_table_can_record(Oid table);
+extern Oid	gap_table_claim(Oid subscription);
 extern void gap_table_record(Oid table, int64 publisher, StringInfoData transactions);
 extern List *gap_table_sweep(Oid table, int64 publisher, XLogRecPtr passed);
 extern void gap_table_forget(Oid subscription);

@@ -80,7 +80,7 @@ gaps_load(WalRcvStreamOptions *options, const char *system_identifier)
 
 	gaps.publisher = (int64) strtou64(system_identifier, NULL, 10);
 	StartTransactionCommand();
-	table = gap_table_find();
+	table = gap_table_lock(true);
 	if (!OidIsValid(table) && gap_marker_exists(subscription))
 		ereport(ERROR,
 				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
@@ -89,7 +89,10 @@ gaps_load(WalRcvStreamOptions *options, const char *system_identifier)
 				errhint("Copy its tables afresh, then remove \"%s\".", gap_marker_path(subscription, path)));
 	records = OidIsValid(table) ? gap_table_sweep(table, gaps.publisher, options->startpoint) : NIL;
 	if (records != NIL)
+	{
 		remember(records);
+		gap_marker_write(subscription);
+	}
 	CommitTransactionCommand();
 
 	/* What the last leader's workers committed is about to be relied on. */
@@ -104,7 +107,6 @@ gaps_load(WalRcvStreamOptions *options, const char *system_identifier)
 	/* A streamed transaction could not be recognised before it was applied. */
 	gaps.streaming_suspended = options->proto.logical.streaming_str != NULL;
 	options->proto.logical.streaming_str = NULL;
-	gap_marker_write(subscription);
 }
 
 /* Notes that the origin is passing a transaction with a record. */
@@ -123,7 +125,7 @@ gaps_tidy(void)
 	if (!gaps.has_passed_rows || apply_clock() - gaps.last_tidied < TIDY_INTERVAL_US)
 		return;
 	StartTransactionCommand();
-	table = gap_table_find();
+	table = gap_table_lock(false);
 	if (OidIsValid(table))
 		gap_table_sweep(table, gaps.publisher, replorigin_session_get_progress(false));
 	CommitTransactionCommand();

@@ -35,6 +35,7 @@ static struct
 	BackgroundWorkerHandle *handles[MAX_APPLY_WORKERS];
 	int			wanted_workers; /* the settings that it was made for */
 	bool		wanted_order;
+	Obstacle	order_obstacle; /* to commits out of order, if they are wanted */
 	bool		exit_registered;
 }			owned;
 
@@ -131,8 +132,24 @@ try_to_create_segment(Size size)
 	return error == NULL;
 }
 
+/* Sets the pool up for commits out of order, or returns what rules them out. */
+static Obstacle
+allow_gaps(void)
+{
+	/*
+	 * The leader will restart with two_phase on.  A transaction that went
+	 * ahead could then come again as a PREPARE, which no record names.
+	 */
+	if (MySubscription->twophasestate == LOGICALREP_TWOPHASE_STATE_PENDING)
+		return OBSTACLE_ORDER_FOR_TWO_PHASE;
+	if (!gap_table_can_record(gap_table_find()))
+		return OBSTACLE_ORDER_NEEDS_EXTENSION;
+	pool->gap_table = gap_table_claim(pool->subscription);
+	return OidIsValid(pool->gap_table) ? OBSTACLE_NONE : OBSTACLE_ORDER_NOT_MARKED;
+}
+
 static void
-initialize_pool(int size, uint32 buffer_size, Oid gap_table)
+initialize_pool(int size, uint32 buffer_size)
 {
 	pool = dsm_segment_address(owned.segment);
 	memset(pool, 0, sizeof(Pool));
@@ -142,7 +159,6 @@ initialize_pool(int size, uint32 buffer_size, Oid gap_table)
 	pool->origin = replorigin_session_origin;
 	pool->leader_pid = MyProcPid;
 	pool->leader = MyProcNumber;
-	pool->gap_table = gap_table;
 	pool->publisher = gaps_publisher();
 	pool->size = size;
 	pool->buffer_size = buffer_size;
@@ -250,7 +266,6 @@ pool_start(void)
 {
 	int			size = Min(apply_workers, spare_worker_slots());
 	uint32		buffer_size = (uint32) apply_buffer_size * 1024;
-	Oid			gap_table = preserve_commit_order ? InvalidOid : gap_table_for_recording();
 	int			launched = 0;
 
 	Assert(pool == NULL);
@@ -258,7 +273,8 @@ pool_start(void)
 		return OBSTACLE_NO_SLOTS;
 	if (!try_to_create_segment(MAXALIGN(sizeof(Pool)) + buffer_size))
 		return OBSTACLE_NO_MEMORY;
-	initialize_pool(size, buffer_size, OidIsValid(gap_table) && gap_marker_write(MySubscription->oid) ? gap_table : InvalidOid);
+	initialize_pool(size, buffer_size);
+	owned.order_obstacle = preserve_commit_order ? OBSTACLE_NONE : allow_gaps();
 
 	while (launched < size && launch(launched))
 		launched++;
@@ -298,8 +314,8 @@ pool_shortcoming(void)
 {
 	if (pool->size < apply_workers)
 		return OBSTACLE_FEW_SLOTS;
-	if (!preserve_commit_order && !OidIsValid(pool->gap_table))
-		return OBSTACLE_ORDER_NEEDS_EXTENSION;
+	if (owned.order_obstacle != OBSTACLE_NONE)
+		return owned.order_obstacle;
 	if (!preserve_commit_order && commit_waits_for_standbys())
 		return OBSTACLE_ORDER_FOR_STANDBYS;
 	return OBSTACLE_NONE;
