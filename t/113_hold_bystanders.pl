@@ -81,7 +81,7 @@ kill 'STOP', $quorum;
 $primary->query(
 	'SET synchronous_commit = local; INSERT INTO added VALUES (1); ALTER PUBLICATION inserts ADD TABLE added');
 $subscriber->query('ALTER SUBSCRIPTION async REFRESH PUBLICATION');
-$primary->wait_until("SELECT count(*) $held AND application_name ~ '_sync_'", 1);
+$primary->wait_until("SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'HeadwayQuorumBeforeDecoding'", 1);
 is($subscriber->query('TABLE added'), '', "another subscription's table synchronization is held");
 like(
 	$primary->error_of("SELECT pg_logical_slot_peek_changes('polled', NULL, NULL)"),
@@ -90,6 +90,26 @@ like(
 kill 'CONT', $quorum;
 $subscriber->wait_until('TABLE added', 1);
 pass('the table arrives when the quorum has moved');
+
+{
+	# An error would disable a subscription with disable_on_error, and with it the quorum.
+	my $blocked = 'SELECT count(*) FROM pg_locks WHERE NOT granted';
+	my ($starter, $locker) = map { $subscriber->background_psql('postgres') } 1, 2;
+	$subscriber->query('CREATE TABLE own (i int)');
+	$primary->query('CREATE TABLE own AS SELECT 1 AS i; ALTER PUBLICATION truncates ADD TABLE own');
+	$starter->query_safe('BEGIN; LOCK own IN SHARE MODE');
+	$subscriber->query('ALTER SUBSCRIPTION sync REFRESH PUBLICATION');
+	$subscriber->wait_until($blocked, 1);
+	$locker->query_safe('BEGIN; LOCK t');
+	$primary->query('SET synchronous_commit = local; TRUNCATE t');
+	$subscriber->wait_until($blocked, 2);
+	$starter->quit;
+	$subscriber->wait_until(
+		"SELECT EXISTS (TABLE own) OR sync_error_count > 0 FROM pg_stat_subscription_stats WHERE subname = 'sync'");
+	is($subscriber->query('TABLE own'), 1, "the candidate's own table is copied though its apply stands still");
+	$locker->quit;
+	$subscriber->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
+}
 
 # Adds a table to the synchronous subscription.  Returns when its worker has copied it
 # and waits for apply, which waits for a lock of the session that is returned.
@@ -156,7 +176,26 @@ $primary->set(synchronous_standby_names => 'sync', synchronized_standby_slots =>
 	$spare->start;
 	quorum_returns('with_failover', 'nor is that left waiting for the standby of its failover slot');
 }
-$_->stop('immediate') for $subscriber, $spare;
+$spare->stop('immediate');
+
+{
+	# The other subscription comes back first, and takes both workers.
+	$primary->set(synchronous_standby_names => '', synchronized_standby_slots => '');
+	$subscriber->query('ALTER SUBSCRIPTION sync DISABLE');
+	$subscriber->query("CREATE SUBSCRIPTION first CONNECTION '"
+		  . $primary->connstr
+		  . " dbname=postgres application_name=named' PUBLICATION inserts WITH (enabled = false)");
+	$subscriber->configure(max_logical_replication_workers => 2, wal_retrieve_retry_interval => '1s');
+	$subscriber->restart;
+	$primary->set(synchronous_standby_names => 'sync');
+	$primary->restart;
+	$subscriber->query('ALTER SUBSCRIPTION first ENABLE');
+	$primary->wait_until("SELECT count(*) $held", 2);
+	$subscriber->query('ALTER SUBSCRIPTION sync ENABLE');
+	$primary->query("INSERT INTO t VALUES ('synchronous')");
+	pass('after a restart, table synchronization does not keep the last worker from a synchronous subscriber');
+}
+$subscriber->stop('immediate');
 
 $primary->configure(max_wal_senders => 1);
 $primary->restart;

@@ -15,7 +15,6 @@
 #include "senders.h"
 #include "storage/ipc.h"
 #include "storage/proc.h"
-#include "tcop/tcopprot.h"
 #include "utils/backend_status.h"
 #include "utils/guc.h"
 #include "utils/timeout.h"
@@ -139,19 +138,6 @@ sender_check_again_in(int milliseconds)
 		timer = RegisterTimeout(USER_TIMEOUT, on_timer);
 	if (!get_timeout_active(timer))
 		enable_timeout_after(timer, milliseconds);
-}
-
-/* In a logical walsender.  All workers of a subscription end their command to stream with the same words. */
-void
-sender_note_publications(void)
-{
-	const char *words;
-
-	if (sender_attach()->publications != 0 || debug_query_string == NULL)
-		return;
-	words = strstr(debug_query_string, "publication_names");
-	if (words != NULL)
-		self->publications = hash_bytes((const unsigned char *) words, (int) strlen(words)) | 1;
 }
 
 /* Returns the walsender that this one's client has asked for a base backup, or 0. */

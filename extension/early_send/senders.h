@@ -40,7 +40,7 @@ typedef struct Sender
 	pid_t		pid;
 	ProcNumber	process;
 	uint32		client;			/* a hash of its host, role and database */
-	uint32		publications;	/* a hash of those that it streams, or 0 */
+	uint32		publications;	/* a hash of those that it named, or 0 */
 	bool		syncs_table;	/* for a subscription */
 	bool		syncs_for_candidate;	/* when it was last let decode */
 	bool		agreed;			/* both ends would use early send for a
@@ -61,7 +61,6 @@ extern Sender *sender_attach(void);
 extern void sender_set_state(SenderState state);
 extern void sender_count(SenderCounter counter, uint64 amount);
 extern void sender_check_again_in(int milliseconds);
-extern void sender_note_publications(void);
 extern bool sender_serves_base_backup(void);
 
 #endif							/* EARLY_SEND_SENDERS_H */

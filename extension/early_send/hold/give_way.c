@@ -17,12 +17,24 @@
 #include "hold.h"
 #include "replication/logical.h"
 #include "replication/reorderbuffer.h"
+#include "replication/slot.h"
 #include "replication/walsender.h"
 #include "replication/walsender_private.h"
 #include "utils/timestamp.h"
 
-/* It stays set, because a subscriber that waits loses its connection in the end. */
-static bool *subscriber_was_candidate;
+typedef struct QuorumHistory
+{
+	/*
+	 * It stays set, because a subscriber that waits loses its connection in
+	 * the end.
+	 */
+	bool		had_subscriber;
+
+	/* The first byte that the quorum lacked when a client last gave way. */
+	pg_atomic_uint64 stalled_before;
+} QuorumHistory;
+
+static QuorumHistory *history;
 
 /* This walsender's, from its first read until it is freed. */
 static LogicalDecodingContext *decoding = NULL;
@@ -30,16 +42,48 @@ static LogicalDecodingContext *decoding = NULL;
 void
 give_way_init(void)
 {
-	headway_reserve_memory("pg_headway synchronous subscriber", (void *) &subscriber_was_candidate, sizeof(bool), NULL);
+	headway_reserve_memory("pg_headway synchronous subscriber", (void *) &history, sizeof(QuorumHistory), NULL);
+}
+
+/* By its slot, because a subscription's connection string may set another application name. */
+static bool
+client_syncs_table(void)
+{
+	Oid			subscription;
+	Oid			table;
+
+	return MyReplicationSlot != NULL && sscanf(NameStr(MyReplicationSlot->data.name), "pg_%u_sync_%u_", &subscription, &table) == 2;
 }
 
 static bool
-quorum_may_have_subscriber(void)
+quorum_has_had_subscriber(void)
 {
-	for (int i = 0; i < max_wal_senders && !*subscriber_was_candidate; i++)
+	for (int i = 0; i < max_wal_senders && !history->had_subscriber; i++)
 		if (is_candidate(i) && WalSndCtl->walsnds[i].kind == REPLICATION_KIND_LOGICAL)
-			*subscriber_was_candidate = true;
-	return *subscriber_was_candidate;
+			history->had_subscriber = true;
+	return history->had_subscriber;
+}
+
+/*
+ * Until the quorum has been whole, nobody knows who its absent members are.  A
+ * subscriber cannot come while table synchronization has all its server's
+ * workers.  Other clients are spared, because they may not try again.
+ */
+static bool
+quorum_may_need_client(XLogRecPtr quorum)
+{
+	return quorum_has_had_subscriber() || (quorum == InvalidXLogRecPtr && !quorum_is_connected() && client_syncs_table());
+}
+
+/*
+ * A table synchronization that has waited for some seconds is started again
+ * without a pause, and takes its worker back.  So its next tries must be short,
+ * until the quorum's absent member has come.
+ */
+static bool
+patience_is_spent(XLogRecPtr quorum)
+{
+	return client_syncs_table() && !quorum_is_connected() && pg_atomic_read_u64(&history->stalled_before) == quorum + 1;
 }
 
 /* Called again and again while a client waits for the quorum, which has flushed up to the position. */
@@ -48,8 +92,11 @@ give_way_if_stalled(Stall *stall, XLogRecPtr quorum)
 {
 	TimestampTz now;
 
-	if (!quorum_may_have_subscriber())
+	if (!quorum_may_need_client(quorum))
+	{
+		stall->since = 0;
 		return;
+	}
 	now = GetCurrentTimestamp();
 	if (stall->since == 0 || stall->quorum != quorum)
 	{
@@ -57,9 +104,10 @@ give_way_if_stalled(Stall *stall, XLogRecPtr quorum)
 		stall->since = now;
 	}
 
-	if (TimestampDifferenceExceeds(stall->since, now, PATIENCE_MS))
+	if (TimestampDifferenceExceeds(stall->since, now, PATIENCE_MS) || patience_is_spent(quorum))
 	{
 		stall->since = 0;
+		pg_atomic_write_u64(&history->stalled_before, quorum + 1);
 		ereport(ERROR,
 				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("giving way to the synchronous standbys, which have flushed nothing after %X/%X", LSN_FORMAT_ARGS(quorum)),
@@ -102,7 +150,7 @@ give_way_note_reader(XLogReaderState *reader)
 static bool
 client_is_setting_up(void)
 {
-	return MyWalSnd->state == WALSNDSTATE_STARTUP || sender_attach()->syncs_table;
+	return MyWalSnd->state == WALSNDSTATE_STARTUP || client_syncs_table();
 }
 
 static bool
@@ -137,6 +185,7 @@ void
 give_way_in_sender(bool is_waiting)
 {
 	static Stall stall;
+	bool		had_subscriber = quorum_has_had_subscriber();
 
 	/* At once, so that the walsender is free most of the time between tries. */
 	if (is_waiting && client_is_setting_up() && quorum_is_locked_out())
@@ -146,7 +195,7 @@ give_way_in_sender(bool is_waiting)
 				errdetail("\"%s\" would keep this client waiting for them.", "pg_headway.hold_async_senders"),
 				errhint("Try again when they are back, or raise \"%s\".", "max_wal_senders"));
 
-	if (quorum_may_have_subscriber() && is_waiting && (client_is_setting_up() || client_has_open_transaction()))
+	if (is_waiting && (client_is_setting_up() || (had_subscriber && client_has_open_transaction())))
 		give_way_if_stalled(&stall, quorum_flushed());
 	else
 		stall.since = 0;

@@ -107,33 +107,6 @@ candidate_has_failover_slot(void)
 }
 
 /*
- * May this walsender be synchronizing a table of a candidate?  Nothing names its
- * subscription, but that has the same host, role and database, and the same
- * publications.  Those are unknown while the slot is made, so then no
- * asynchronous subscription must fit as well.
- */
-static bool
-may_sync_table_of_candidate(void)
-{
-	const Sender *self = sender_attach();
-	bool		fits_candidate = false;
-
-	if (!self->syncs_table)
-		return false;
-	for (int i = 0; i < max_wal_senders; i++)
-	{
-		const Sender *other = sender_at(i);
-
-		if (other->state == SENDER_UNUSED || other->syncs_table || other->client != self->client || other->publications == 0)
-			continue;
-		if (self->publications == 0 && !is_candidate(i))
-			return false;
-		fits_candidate |= is_candidate(i) && (self->publications == 0 || self->publications == other->publications);
-	}
-	return fits_candidate;
-}
-
-/*
  * The quorum waits for its candidates, and for whatever one of those waits for:
  * a subscriber for the workers that synchronize its tables, and for the
  * standbys of its failover slot; a standby for the backup that it is made from.

@@ -27,6 +27,11 @@ pg_noreturn extern void hold_end_logical_stream(void);
 extern XLogRecPtr hold_decoding_limit(XLogRecPtr wanted, bool must_reach);
 extern void hold_wake_senders(void);
 
+/* table_sync.c: whose table a walsender synchronizes */
+extern void table_sync_note_stream(void);
+extern void table_sync_note_verdict(bool held, XLogRecPtr flushed);
+extern bool may_sync_table_of_candidate(void);
+
 /* give_way.c: has held clients let go of what the quorum may need */
 typedef struct Stall
 {

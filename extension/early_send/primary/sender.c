@@ -262,11 +262,11 @@ plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
 	bool		held;
 	XLogRecPtr	limit;
 
-	sender_note_publications();
+	table_sync_note_stream();
 	hold_refresh_priority();
 	held = hold_applies_to_sender(stopping);
 	enter_state(self, held ? SENDER_HELD : SENDER_PLAIN);
-	self->syncs_for_candidate = self->syncs_table && hold_async_senders && quorum_is_defined() && !held;
+	table_sync_note_verdict(held, flushed);
 	if (held && stopping)
 		hold_await_quorum_for_stop(flushed);
 	limit = held ? hold_back(flushed) : Min(flushed, limit_of_cascades());
