@@ -272,4 +272,22 @@ for my $buffers (qw(dirty evicted crashed))
 	is($old->contents($_), $new->contents($_), "also in $_") for @lost;
 }
 
+# pg_rewind learns from a checkpoint's record whether the WAL since its redo pointer has images.
+{
+	$new->protect_by('full_pages');
+	$new->configure(shared_buffers => '32MB', checkpoint_timeout => '1h');
+	$new->restart;
+	$new->query('CREATE TABLE spread AS SELECT generate_series(1, 10000)');
+	my $before = $new->query('SELECT redo_lsn FROM pg_control_checkpoint()');
+	my $backup = $new->in_background("SELECT pg_backup_start('spread')");
+	$new->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'CheckpointWriteDelay'");
+	$new->query("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE query LIKE 'SELECT pg_backup_start%'");
+	$backup->finish;
+	$new->set('pg_headway.allow_unprotected_standbys' => 'on');
+	$new->protect_by('double_writes');
+	$new->set(checkpoint_completion_target => 0);
+	$new->wait_until("SELECT redo_lsn > '$before' FROM pg_control_checkpoint()");
+	is($new->query('SELECT full_page_writes FROM pg_control_checkpoint()'), 'f', 'a checkpoint during which images stop says so');
+}
+
 done_testing();
