@@ -54,6 +54,12 @@ typedef struct ModeState
 	/* The redo pointer of the last checkpoint record that replay has come to. */
 	pg_atomic_uint64 replayed_redo;
 
+	/* The last promotion: where this timeline begins, or invalid. */
+	XLogRecPtr	promoted_at;
+
+	/* A page with an LSN up to here may have had no image since then. */
+	pg_atomic_uint64 inherited_until;
+
 	/* This server writes WAL, so it decides about images itself. */
 	bool		recovery_is_over;
 

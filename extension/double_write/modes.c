@@ -10,6 +10,7 @@
 
 #include "headway.h"
 
+#include "access/timeline.h"
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xloginsert.h"
@@ -282,6 +283,21 @@ follow_image_needs(void)
 }
 
 /*
+ * At the end of recovery: notes which pages come from an earlier primary.  Until a
+ * promoted server's first checkpoint begins, core asks for no image of a page that
+ * has changed since the last restartpoint.  So all pages count up to that.
+ */
+static void
+note_promotion(void)
+{
+	if (ArchiveRecoveryRequested)
+		modes->promoted_at = wal_position();
+	else
+		modes->promoted_at = ((TimeLineHistoryEntry *) linitial(readTimeLineHistory(recoveryTargetTLI)))->begin;
+	pg_atomic_write_u64(&modes->inherited_until, ArchiveRecoveryRequested ? PG_UINT64_MAX : modes->promoted_at);
+}
+
+/*
  * Brings the mode up to date, and decides whether WAL is to have images.  The
  * checkpointer calls this whenever it wakes, and the startup process once, at
  * the end of recovery.
@@ -305,6 +321,7 @@ modes_update(void)
 	{
 		recovery_ended_with_images = wal_has_images();
 		modes->recovery_is_over = true;
+		note_promotion();
 		known_slots_loaded();
 		standby_needs_take_over();
 		standby_needs_maintain();
@@ -398,6 +415,8 @@ modes_checkpointing(XLogRecPtr redo)
 {
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
 	modes->pending_redo = redo;
+	if (redo >= modes->promoted_at && redo < pg_atomic_read_u64(&modes->inherited_until))
+		pg_atomic_write_u64(&modes->inherited_until, redo);
 	if (log_is_in_use())
 		stages_checkpointing(redo, completed_redo());
 	if (current_mode() == MODE_EXPOSED)

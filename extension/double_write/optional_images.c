@@ -34,6 +34,25 @@ page_is_heap_or_btree(const PageData *page)
 	return special == BLCKSZ;
 }
 
+/*
+ * Whether a former primary may have a posting list on this page marked as dead,
+ * without WAL.  Stock's replay would put a live row under that mark, if it split
+ * the list, so an image must wipe it first.
+ */
+static bool
+may_be_marked_elsewhere(const PageData *page)
+{
+	Page		leaf = unconstify(PageData *, page);
+
+	if (PageGetLSN(page) > pg_atomic_read_u64(&modes->inherited_until) || PageGetSpecialSize(page) == 0 ||
+		!page_is_heap_or_btree(page) || !P_ISLEAF(BTPageGetOpaque(leaf)) || P_IGNORE(BTPageGetOpaque(leaf)))
+		return false;
+	for (OffsetNumber item = FirstOffsetNumber; item <= PageGetMaxOffsetNumber(page); item++)
+		if (BTreeTupleIsPosting((IndexTuple) PageGetItem(page, PageGetItemId(leaf, item))))
+			return true;
+	return false;
+}
+
 static bool
 is_listed(RmgrId manager, ForkNumber fork, const PageData *page)
 {
@@ -46,8 +65,10 @@ is_listed(RmgrId manager, ForkNumber fork, const PageData *page)
 	 * either.
 	 */
 	if (manager == RM_XLOG_ID)
-		return page_is_heap_or_btree(page);
-	return manager == RM_HEAP_ID || manager == RM_HEAP2_ID || manager == RM_BTREE_ID || manager == RM_GIN_ID;
+		return page_is_heap_or_btree(page) && !may_be_marked_elsewhere(page);
+	if (manager == RM_BTREE_ID)
+		return !may_be_marked_elsewhere(page);
+	return manager == RM_HEAP_ID || manager == RM_HEAP2_ID || manager == RM_GIN_ID;
 }
 
 /* While images are off: whether this first change of a page may go without one. */
