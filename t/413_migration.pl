@@ -241,7 +241,7 @@ $publisher->set(logical_decoding_work_mem => '64kB');
 				EXCEPTION WHEN raise_exception THEN END; END LOOP; END $$});
 			ends_whole('tree', 'a streamed transaction with more savepoints than there are locks');
 		});
-	is(scalar(() = $log =~ /will restart to write remote transaction/g), 1, 'after one restart');
+	is(scalar(() = $log =~ /will write the rest of remote transaction/g), 1, 'its rest goes to a file');
 	unlike($log, qr/out of shared memory/, 'and the lock table was never full');
 }
 
@@ -251,16 +251,38 @@ $publisher->set(logical_decoding_work_mem => '64kB');
 		WHERE name IN ('max_connections', 'autovacuum_worker_slots', 'max_worker_processes', 'max_wal_senders', 'max_prepared_transactions')");
 	my $savepoints = sub {
 		"DO \$\$ BEGIN FOR i IN 1..$_[0] LOOP BEGIN INSERT INTO few VALUES (i); EXCEPTION WHEN raise_exception THEN END; END LOOP; END \$\$;
-		INSERT INTO few SELECT 0, repeat('x', 1000) FROM generate_series(1, 200)";
+		INSERT INTO few SELECT 0, repeat('x', 1000) FROM generate_series(1, 200);";
 	};
+	my $in_file = qr/will write the rest of remote transaction/;
 	my $large = $publisher->background_psql('postgres');
-	my $xid = $large->query_safe('BEGIN; SELECT pg_current_xact_id()');
-	$large->query_safe($savepoints->($share - 5));
-	my $log = $subscriber->log_of(sub { $publisher->query('BEGIN;' . $savepoints->(20) . '; COMMIT'); $subscriber->catch_up });
-	is(join(' ', $log =~ /will restart to write remote transaction (\d+)/g), $xid, 'of two such transactions, the larger goes to a file');
+	$large->query_safe('BEGIN;' . $savepoints->($share - 5));
+	my $log = $subscriber->log_of(sub { $publisher->query('BEGIN;' . $savepoints->(20) . 'COMMIT'); $subscriber->catch_up });
+	like($log, $in_file, 'two such transactions share the lock table');
 	$large->query_safe('COMMIT');
-	$large->quit;
 	ends_whole('few', 'both are applied');
+
+	# After a new connection, a stock publisher would not report the rollback of so many rows.
+	my $many = "INSERT INTO few SELECT -1 FROM generate_series(1, 6000);";
+	my %endings = (
+		'a rollback to before the file' => 'ROLLBACK TO early;' . $savepoints->(3) . 'COMMIT',
+		'a rollback within the file' => 'ROLLBACK TO late;' . $savepoints->(3) . 'COMMIT',
+		'a rollback of it all' => 'ROLLBACK',
+		'apply_workers set to 0 meanwhile' => $savepoints->(3) . 'ROLLBACK TO late; COMMIT');
+	for my $what (sort keys %endings)
+	{
+		$log = $subscriber->log_of(
+			sub {
+				$large->query_safe("BEGIN; INSERT INTO few VALUES (-2); SAVEPOINT early; $many");
+				$subscriber->catch_up;
+				$large->query_safe($savepoints->($share + 5) . 'SAVEPOINT late; TRUNCATE few;' . $savepoints->(20));
+				$subscriber->catch_up;
+				$subscriber->set('pg_headway.apply_workers' => 0) if $what =~ /apply_workers/;
+				$large->query_safe($endings{$what});
+				ends_whole('few', $what);
+			});
+		ok($log =~ $in_file && $log !~ /ERROR|replication apply worker .* has started/, 'with a file, and no restart');
+	}
+	$large->quit;
 }
 
 done_testing();

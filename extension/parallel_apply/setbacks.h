@@ -8,7 +8,6 @@
 typedef enum SetbackKind
 {
 	SETBACK_COPY_FAILED,		/* a table's OID */
-	SETBACK_MANY_SAVEPOINTS,	/* the publisher's transaction id */
 } SetbackKind;
 
 extern void setbacks_init(void);

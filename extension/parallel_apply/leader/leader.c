@@ -404,7 +404,7 @@ leader_message(StringInfo message)
 		!leader.in_transaction && !in_remote_transaction)
 		follow_settings();
 	if (leader_state() == LEADER_OFF)
-		return false;
+		return savepoints_take_message(*message);
 	if (!was_in_stream_block && take_message(type, message))
 		return true;
 
@@ -412,7 +412,7 @@ leader_message(StringInfo message)
 	leader.naps_left = leader.in_stream_block ? BACKLOG_NAPS : type == LOGICAL_REP_MSG_STREAM_STOP ? 0 : leader.naps_left;
 	if (was_in_stream_block && is_row_change(type))
 		read_ahead_of_stream(type, *message);
-	return savepoints_take_message(*message, was_in_stream_block);
+	return savepoints_take_message(*message);
 }
 
 /* Reading in bulk spares both ends a wake-up for every message. */

@@ -5,33 +5,53 @@
  *
  * Core's worker for such a transaction keeps a subtransaction open, and its
  * lock, for each one of the publisher's.  When it runs out of locks it starts
- * again, for ever.  So the leader counts them.  Before the lock table is full it
- * restarts, and then has core spool that one transaction to a file, as with
- * streaming = on.
+ * again, for ever.  So the leader counts them, and before the lock table is full
+ * it keeps the rest of the transaction in a file.  At the commit, what has not
+ * been rolled back goes to the worker as changes of the top transaction.
+ *
+ * Reconnecting would not do.  A stock publisher then spills what it has sent
+ * before, and may not report the rollback of a savepoint that it has spilled.
  */
 #include "postgres.h"
 
 #include "savepoints.h"
 
-#include "../setbacks.h"
 #include "access/twophase.h"
 #include "libpq/pqformat.h"
 #include "miscadmin.h"
-#include "replication/logicallauncher.h"
-#include "storage/ipc.h"
+#include "storage/buffile.h"
 #include "storage/lock.h"
 #include "utils/memutils.h"
+
+/* A place in a stream's file.  All zeros is its start. */
+typedef struct Place
+{
+	int64		messages;		/* before it */
+	int			segment;
+	off_t		offset;
+} Place;
+
+typedef struct Savepoint
+{
+	TransactionId subxid;		/* hash key */
+	bool		is_in_worker;
+	Place		start;
+} Savepoint;
 
 /* A streamed transaction that one of core's workers applies. */
 typedef struct Stream
 {
 	TransactionId xid;
 	TransactionId last_subxid;
-	HTAB	   *subxids;		/* also those rolled back, which stay open */
+	HTAB	   *savepoints;		/* NULL until it has one */
+	int64		locks;			/* also of those rolled back, which stay open */
+
+	BufFile    *file;			/* NULL while its changes go to the worker */
+	int64		messages;		/* in it, up to where it is written next */
 } Stream;
 
 static List *streams = NIL;
-static TransactionId block_xid = InvalidTransactionId;
+static Stream *block_stream = NULL;
 
 static Stream *
 find_stream(TransactionId xid)
@@ -45,119 +65,223 @@ find_stream(TransactionId xid)
 }
 
 static void
-forget_stream(TransactionId xid)
+remember_stream(TransactionId xid)
+{
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+	Stream	   *stream = palloc0_object(Stream);
+
+	stream->xid = stream->last_subxid = xid;
+	streams = lappend(streams, stream);
+	MemoryContextSwitchTo(caller);
+}
+
+static void
+forget_stream(Stream *stream)
+{
+	streams = list_delete_ptr(streams, stream);
+	if (stream->file != NULL)
+		BufFileClose(stream->file);
+	hash_destroy(stream->savepoints);
+	pfree(stream);
+}
+
+/* Returns whether the streams take so much of the lock table that others' queries might fail. */
+static bool
+is_crowded(void)
+{
+	int64		locks = 0;
+
+	foreach_ptr(Stream, stream, streams)
+		locks += stream->locks;
+	return locks >= (int64) max_locks_per_xact * (MaxBackends + max_prepared_xacts) * 3 / 4;
+}
+
+static void
+begin_file(Stream *stream)
+{
+	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
+	stream->file = BufFileCreateTemp(true);
+	MemoryContextSwitchTo(caller);
+	ereport(LOG,
+			errmsg("logical replication worker for subscription \"%s\" will write the rest of remote transaction %u to a file, because its savepoints would fill the lock table",
+				   MySubscription->name, stream->xid));
+}
+
+static void
+seek_file(Stream *stream, Place place)
+{
+	if (BufFileSeek(stream->file, place.segment, place.offset, SEEK_SET) != 0)
+		ereport(ERROR,
+				errcode_for_file_access(),
+				errmsg("could not seek in the temporary file of remote transaction %u", stream->xid));
+	stream->messages = place.messages;
+}
+
+/* Notes the subtransaction that the stream's next change belongs to. */
+static void
+note_savepoint(Stream *stream, TransactionId subxid)
+{
+	HASHCTL		control = {.keysize = sizeof(TransactionId),.entrysize = sizeof(Savepoint)};
+	Savepoint  *savepoint;
+	bool		is_known;
+
+	if (subxid == stream->xid || subxid == stream->last_subxid || pa_find_worker(stream->xid) == NULL)
+		return;
+	stream->last_subxid = subxid;
+	if (stream->savepoints == NULL)
+		stream->savepoints = hash_create("pg_headway savepoints", 64, &control, HASH_ELEM | HASH_BLOBS);
+	savepoint = hash_search(stream->savepoints, &subxid, HASH_ENTER, &is_known);
+	if (is_known)
+		return;
+
+	if (stream->file == NULL && is_crowded())
+		begin_file(stream);
+	savepoint->is_in_worker = stream->file == NULL;
+	memset(&savepoint->start, 0, sizeof(Place));
+	savepoint->start.messages = stream->messages;
+	if (savepoint->is_in_worker)
+		stream->locks++;
+	else
+		BufFileTell(stream->file, &savepoint->start.segment, &savepoint->start.offset);
+}
+
+/* Returns whether a message of a block starts with the subtransaction that it belongs to. */
+static bool
+names_subtransaction(LogicalRepMsgType type)
+{
+	return is_row_change(type) || type == LOGICAL_REP_MSG_TRUNCATE || type == LOGICAL_REP_MSG_RELATION || type == LOGICAL_REP_MSG_TYPE;
+}
+
+/* Sees such a message, whose cursor is past its type.  Returns whether it has gone to the file. */
+static bool
+take_change(Stream *stream, LogicalRepMsgType type, StringInfoData body)
+{
+	int			length;
+
+	note_savepoint(stream, pq_getmsgint(&body, sizeof(TransactionId)));
+	if (stream->file == NULL)
+		return false;
+	length = body.len - body.cursor;
+	BufFileWrite(stream->file, &type, sizeof(type));
+	BufFileWrite(stream->file, &length, sizeof(length));
+	BufFileWrite(stream->file, body.data + body.cursor, length);
+	stream->messages++;
+	return true;
+}
+
+/* Drops from the file all since the savepoint's first change, as core does.  Returns whether that is all to do. */
+static bool
+roll_back(Stream *stream, TransactionId subxid)
+{
+	const Savepoint *savepoint = stream->file != NULL ? hash_search(stream->savepoints, &subxid, HASH_FIND, NULL) : NULL;
+
+	if (savepoint == NULL)
+		return false;
+
+	/* It may have gone with an earlier one of the same rollback. */
+	if (savepoint->start.messages < stream->messages)
+		seek_file(stream, savepoint->start);
+	return !savepoint->is_in_worker;
+}
+
+/* Begins a message with the header of another, since core's worker expects one. */
+static void
+begin_message(StringInfo message, const StringInfoData *other)
+{
+	MemoryContextSwitchTo(ApplyMessageContext);
+	initStringInfo(message);
+	appendBinaryStringInfo(message, other->data, other->cursor);
+	message->cursor = other->cursor;
+}
+
+/* Gives core the file as one more block, ahead of the message that ends the transaction. */
+static void
+send_file(Stream *stream, const StringInfoData *end)
+{
+	int64		count = stream->messages;
+	Place		start = {0};
+	StringInfoData message;
+
+	seek_file(stream, start);
+	begin_message(&message, end);
+	logicalrep_write_stream_start(&message, stream->xid, false);
+	record_dispatch(message);
+	for (int64 i = 0; i < count; i++)
+	{
+		LogicalRepMsgType type;
+		int			length;
+
+		BufFileReadExact(stream->file, &type, sizeof(type));
+		BufFileReadExact(stream->file, &length, sizeof(length));
+		begin_message(&message, end);
+		pq_sendbyte(&message, (uint8) type);
+		pq_sendint32(&message, stream->xid);
+		enlargeStringInfo(&message, length);
+		BufFileReadExact(stream->file, message.data + message.len, length);
+		message.len += length;
+		record_dispatch(message);
+	}
+	begin_message(&message, end);
+	logicalrep_write_stream_stop(&message);
+	record_dispatch(message);
+}
+
+static void
+finish_stream(TransactionId xid, const StringInfoData *end)
 {
 	Stream	   *stream = find_stream(xid);
 
 	if (stream == NULL)
 		return;
-	streams = list_delete_ptr(streams, stream);
-	hash_destroy(stream->subxids);
-	pfree(stream);
+	if (stream->file != NULL)
+		send_file(stream, end);
+	forget_stream(stream);
 }
 
-static void
-restart_for(const Stream *stream)
-{
-	setback_note(SETBACK_MANY_SAVEPOINTS, stream->xid);
-	ereport(LOG,
-			errmsg("logical replication worker for subscription \"%s\" will restart to write remote transaction %u to a file, because its savepoints would fill the lock table",
-				   MySubscription->name, stream->xid));
-	ApplyLauncherForgetWorkerStartTime(MySubscription->oid);
-	proc_exit(0);
-}
-
-/* If the streams take so much of the lock table that others' queries might fail, gives up the one that takes most. */
-static void
-restart_if_crowded(void)
-{
-	const Stream *largest = linitial(streams);
-	int64		savepoints = 0;
-
-	foreach_ptr(Stream, stream, streams)
-	{
-		savepoints += hash_get_num_entries(stream->subxids);
-		if (hash_get_num_entries(stream->subxids) > hash_get_num_entries(largest->subxids))
-			largest = stream;
-	}
-	if (savepoints > (int64) max_locks_per_xact * (MaxBackends + max_prepared_xacts) * 3 / 4)
-		restart_for(largest);
-}
-
-/* Counts a change of the current block, which belongs to that subtransaction. */
-static void
-count_change(TransactionId subxid)
-{
-	Stream	   *stream;
-
-	if (subxid == block_xid || pa_find_worker(block_xid) == NULL)
-		return;
-	stream = find_stream(block_xid);
-	if (stream == NULL)
-	{
-		HASHCTL		control = {.keysize = sizeof(TransactionId),.entrysize = sizeof(TransactionId)};
-		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
-
-		stream = palloc0_object(Stream);
-		stream->xid = stream->last_subxid = block_xid;
-		stream->subxids = hash_create("pg_headway savepoints", 64, &control, HASH_ELEM | HASH_BLOBS);
-		streams = lappend(streams, stream);
-		MemoryContextSwitchTo(caller);
-	}
-	if (subxid == stream->last_subxid)
-		return;
-	stream->last_subxid = subxid;
-	hash_search(stream->subxids, &subxid, HASH_ENTER, NULL);
-	restart_if_crowded();
-}
-
-/* Has core begin a streamed transaction without a worker. */
-static void
-start_in_file(StringInfoData message)
-{
-	bool		parallel_apply = MyLogicalRepWorker->parallel_apply;
-
-	MyLogicalRepWorker->parallel_apply = false;
-	record_dispatch(message);
-	MyLogicalRepWorker->parallel_apply = parallel_apply;
-}
-
-/* Sees each message that is about to go to core.  Returns whether it has given it to core itself. */
+/*
+ * Sees each message that is about to go to core.  Returns whether core is to
+ * leave it alone.  A stream is followed to its end, whatever the settings then.
+ */
 bool
-savepoints_take_message(StringInfoData message, bool in_stream_block)
+savepoints_take_message(StringInfoData message)
 {
 	StringInfoData body = message;
 	LogicalRepMsgType type = pq_getmsgbyte(&body);
 
-	if (in_stream_block && (is_row_change(type) || type == LOGICAL_REP_MSG_TRUNCATE))
-		count_change(pq_getmsgint(&body, sizeof(TransactionId)));
-	else if (type == LOGICAL_REP_MSG_STREAM_START)
+	if (block_stream != NULL && names_subtransaction(type))
+		return take_change(block_stream, type, body);
+	if (type == LOGICAL_REP_MSG_STREAM_START)
 	{
 		bool		is_first;
+		TransactionId xid = logicalrep_read_stream_start(&body, &is_first);
 
-		block_xid = logicalrep_read_stream_start(&body, &is_first);
-		if (is_first && setback_is_noted(SETBACK_MANY_SAVEPOINTS, block_xid))
-		{
-			start_in_file(message);
-			return true;
-		}
+		if (is_first && apply_workers > 0)
+			remember_stream(xid);
+		block_stream = find_stream(xid);
 	}
+	else if (type == LOGICAL_REP_MSG_STREAM_STOP)
+		block_stream = NULL;
 	else if (type == LOGICAL_REP_MSG_STREAM_COMMIT)
-		forget_stream(pq_getmsgint(&body, sizeof(TransactionId)));
+		finish_stream(pq_getmsgint(&body, sizeof(TransactionId)), &message);
 	else if (type == LOGICAL_REP_MSG_STREAM_PREPARE)
 	{
 		LogicalRepPreparedTxnData prepare;
 
 		logicalrep_read_stream_prepare(&body, &prepare);
-		forget_stream(prepare.xid);
+		finish_stream(prepare.xid, &message);
 	}
 	else if (type == LOGICAL_REP_MSG_STREAM_ABORT)
 	{
 		LogicalRepStreamAbortData abort;
+		Stream	   *stream;
 
 		logicalrep_read_stream_abort(&body, &abort, MyLogicalRepWorker->parallel_apply);
-		if (abort.subxid == abort.xid)
-			forget_stream(abort.xid);
+		stream = find_stream(abort.xid);
+		if (stream != NULL && abort.subxid != abort.xid)
+			return roll_back(stream, abort.subxid);
+		if (stream != NULL)
+			forget_stream(stream);
 	}
 	return false;
 }

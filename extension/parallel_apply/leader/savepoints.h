@@ -7,6 +7,6 @@
 
 #include "../rows/records.h"
 
-extern bool savepoints_take_message(StringInfoData message, bool in_stream_block);
+extern bool savepoints_take_message(StringInfoData message);
 
 #endif							/* PARALLEL_APPLY_SAVEPOINTS_H */
