@@ -141,6 +141,22 @@ fails_as_stock('UPDATE tree SET value = 666 WHERE id = 604', qr/"low_even" viola
 fails_as_stock('INSERT INTO tree VALUES (30000), (30001), (-1)', qr/no partition of relation/, 'a row without a partition');
 fails_as_stock('UPDATE t SET id = 15000 WHERE id = 30', qr/update_exists/, 'an update to a key that is taken');
 
+# The bounds of a default partition shrink, which its own partitions do not hear of.
+$publisher->query('CREATE TABLE rest (kind int, id int)');
+locally(
+	'CREATE TABLE top (kind int, id int) PARTITION BY LIST (kind); CREATE TABLE top_1 PARTITION OF top FOR VALUES IN (1);
+	CREATE TABLE rest PARTITION OF top DEFAULT PARTITION BY RANGE (id); CREATE TABLE rest_all PARTITION OF rest DEFAULT');
+$_->query('ALTER SUBSCRIPTION ' . $_->name . ' REFRESH PUBLICATION WITH (copy_data = off)') for @subscribers;
+$_->backlog('SELECT') for @subscribers;
+is(applies_as_stock('INSERT INTO rest VALUES (3, 0)', 'a table that is a default partition'), 1, 'needs no help from core');
+locally('CREATE TABLE top_2 PARTITION OF top FOR VALUES IN (2)');
+$publisher->query('INSERT INTO rest VALUES (2, 0)');
+$_->wait_until('SELECT NOT subenabled OR (SELECT count(*) = 2 FROM rest) FROM pg_subscription') for @subscribers;
+is($subscriber->contents('rest'), $stock->contents('rest'), 'and refuses a row of its new sibling');
+locally('DROP TABLE top_2');
+$_->query('ALTER SUBSCRIPTION ' . $_->name . ' ENABLE') for @subscribers;
+$_->catch_up for @subscribers;
+
 # These change the catalog while the leader has the table's state, and so must not restart it.
 for my $case (
 	[ 'ALTER DOMAIN amount ADD CONSTRAINT small CHECK (VALUE < 5000)', qr/violates check constraint "small"/, 'ALTER DOMAIN amount DROP CONSTRAINT small' ],
@@ -208,11 +224,20 @@ applies_as_stock(
 	'BEGIN; UPDATE keyless SET value = 1 WHERE id % 10 = 0 AND scale(id) = 1; UPDATE keyless SET value = value + 1 WHERE id % 20 = 0;
 	DELETE FROM keyless WHERE id % 30 = 0; COMMIT',
 	'duplicates, and changes that build on one another');
-cmp_ok($subscriber->applied('hashed_lookups'), '>=', 780, 'are found with no scan for each');
+applies_as_stock(
+	'BEGIN; INSERT INTO keyless SELECT 5000 + i / 2, 0 FROM generate_series(1, 300) i; UPDATE keyless SET value = 1 WHERE id >= 5000;
+	UPDATE keyless SET value = 2 WHERE id >= 5000; DELETE FROM keyless WHERE id >= 5000; COMMIT',
+	'identical rows');
+cmp_ok($subscriber->applied('hashed_lookups'), '>=', 860, 'are found with no scan for each');
 locally("INSERT INTO keyless VALUES (-1, 0, 'local'); DELETE FROM keyless WHERE id = 7");
 $publisher->query("SET session_replication_role = replica; INSERT INTO keyless VALUES (-1, 0, 'local')");
 applies_as_stock('UPDATE keyless SET value = 9 WHERE id IN (-1, 7, 8)', 'a row that another process wrote, and one that it deleted');
 $_->wait_until('SELECT confl_update_missing FROM pg_stat_subscription_stats', 2) for @subscribers;
+$publisher->query("SET session_replication_role = replica; INSERT INTO keyless VALUES (-2.0, 0, 'twin')");
+locally("INSERT INTO keyless VALUES (-2.0, 0, 'twin')");
+applies_as_stock(
+	"INSERT INTO keyless SELECT i, 0 FROM generate_series(4001, 4500) i; INSERT INTO keyless VALUES (-2.00, 0, 'twin'); DELETE FROM keyless WHERE id::text = '-2.0'",
+	'a row that another process wrote, before an equal one');
 
 locally('CREATE INDEX ON keyless (body)');
 applies_as_stock('UPDATE keyless SET value = 10 WHERE id % 9 = 1 AND id > 1500', 'a table whose only index is poor');

@@ -4,9 +4,10 @@
  *
  * Core scans such a table for each change.  After a few scans, one more pass
  * notes each row's hash in a filter, which then names the blocks to look in.
- * It is only a hint.  Rows are compared as core compares them, in the same
- * order, and core looks for any that is not found, such as one that another
- * process has written.
+ * It is only a hint, and lacks the rows that core or another process has
+ * written.  So core looks for a row that is not found, and also if the one found
+ * is only equal to the publisher's, as 1.0 is to 1.00: core may meet a better
+ * one first.
  */
 #include "postgres.h"
 
@@ -19,6 +20,7 @@
 #include "plain.h"
 #include "row_filter.h"
 #include "storage/bufmgr.h"
+#include "utils/datum.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
 #include "utils/snapmgr.h"
@@ -205,7 +207,22 @@ keyless_note_scan(Keyless *keyless)
 	make_pass(keyless);
 }
 
-/* Stores in local_row the first row that equals the remote one, among the blocks that the filter names. */
+/* Returns whether two rows that core takes for equal have the same bytes. */
+static bool
+are_identical(TupleTableSlot *one, TupleTableSlot *other)
+{
+	for (int i = 0; i < one->tts_tupleDescriptor->natts; i++)
+	{
+		CompactAttribute *column = TupleDescCompactAttr(one->tts_tupleDescriptor, i);
+
+		if (!column->attisdropped && !column->attgenerated && !one->tts_isnull[i] &&
+			!datum_image_eq(one->tts_values[i], other->tts_values[i], column->attbyval, column->attlen))
+			return false;
+	}
+	return true;
+}
+
+/* Stores in local_row the first equal row among the blocks that the filter names.  Returns whether that is the very row. */
 bool
 keyless_find(Keyless *keyless, Snapshot dirty, TypeCacheEntry **equality)
 {
@@ -232,7 +249,8 @@ keyless_find(Keyless *keyless, Snapshot dirty, TypeCacheEntry **equality)
 
 	/* The slot must not point into the scan. */
 	first = target->local_row->tts_tid;
-	found = found && table_tuple_fetch_row_version(table, &first, dirty, target->local_row);
+	found = found && are_identical(target->local_row, target->remote_row) &&
+		table_tuple_fetch_row_version(table, &first, dirty, target->local_row);
 	if (scan != NULL)
 		table_endscan(scan);
 	keyless->rows_found += found;

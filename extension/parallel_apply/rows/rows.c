@@ -48,11 +48,17 @@ is_within_bounds(Target *target)
 	return !target_table(target)->rd_rel->relispartition || ExecPartitionCheck(target->result, target->remote_row, target->estate, false);
 }
 
-/* Returns whether routing has already shown that.  It does not try the bounds of the source's own table. */
-static bool
-was_routed_within_bounds(const Target *target)
+/*
+ * Returns the table or partition for the root's remote row, or NULL if that is
+ * for core.  The root's own bounds are asked, as core's routing does: those of
+ * its partitions repeat them, but are not renewed when it gets a sibling.
+ */
+static Target *
+route(Target *root, bool is_insert)
 {
-	return target != target->root && !target_table(target->root)->rd_rel->relispartition;
+	bool		is_routed = root->local_row == NULL;
+
+	return (is_routed || is_insert) && !is_within_bounds(root) ? NULL : target_route(root);
 }
 
 /* Reads, routes and checks an inserted row.  Leaves the change without a target if it is for core. */
@@ -65,8 +71,8 @@ prepare_insert(void *argument)
 
 	slot_store_data(root->remote_row, root->source->entry, &change->sent.row);
 	slot_fill_defaults(root->source->entry, root->estate, root->remote_row);
-	target = target_route(root);
-	if (target == NULL || !(was_routed_within_bounds(target) || is_within_bounds(target)))
+	target = route(root, true);
+	if (target == NULL)
 		return;
 	target_check_privilege(target, ACL_INSERT);
 	target_check_row(target, target->remote_row, CMD_INSERT);
@@ -130,7 +136,7 @@ find_row(Change *change, LogicalRepRelMapEntry **entry)
 	if (root->local_row != NULL && !(*entry)->updatable)
 		return ROW_FOR_CORE;
 	slot_store_data(root->remote_row, *entry, change->sent.has_old ? &change->sent.old : &change->sent.row);
-	change->target = target = target_route(root);
+	change->target = target = route(root, false);
 	if (target == NULL)
 		return ROW_FOR_CORE;
 	if (target != root)
@@ -196,7 +202,7 @@ apply_update(Change *change)
 	if (change->sent.has_old)
 		slot_store_data(target->remote_row, entry, &change->sent.row);
 	is_as_routed = keep_unsent_values(target, entry->attrmap, &change->sent.row) && !change->sent.has_old;
-	if (!(is_as_routed && was_routed_within_bounds(target)) && !is_within_bounds(target))
+	if (!(is_as_routed && target != target->root) && !is_within_bounds(target))
 		return ROW_FOR_CORE;
 
 	table = target_table(target);
