@@ -241,18 +241,20 @@ $subscriber->set(synchronous_standby_names => '');
 $subscriber->open_gate;
 $subscriber->query("ALTER SUBSCRIPTION subscriber SET (synchronous_commit = 'off')");
 
-# The last copy turns two_phase on.  A transaction that went ahead could then come again as a PREPARE, which no record names.
-$subscriber->set(max_sync_workers_per_subscription => 0);
-$subscriber->both('CREATE TABLE not_copied (id int)');
-$subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION');
-$subscriber->backlog(sub { $subscriber->query('ALTER SUBSCRIPTION subscriber SET (two_phase = on)') });
-$subscriber->close_gate('SELECT');
-is(markers(), 0, 'nothing goes ahead while two_phase is pending');
-like($subscriber->status_detail, qr/keeps the commit order until its two_phase/, 'and the status says so');
-$subscriber->open_gate;
-$subscriber->backlog(sub { $subscriber->query('ALTER SUBSCRIPTION subscriber SET (two_phase = off)') });
-$subscriber->set(max_sync_workers_per_subscription => 2);
-$subscriber->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
+# With two_phase on, the transaction that went ahead would come again as a PREPARE, which no record names.
+$subscriber->backlog(sub { $subscriber->query('ALTER SUBSCRIPTION subscriber SET (streaming = off)') });
+make_gap("BEGIN; INSERT INTO log VALUES ('ahead'); PREPARE TRANSACTION 'ahead'; COMMIT PREPARED 'ahead'");
+crash();
+$subscriber->configure(max_logical_replication_workers => 0);
+$subscriber->start;
+$subscriber->query("ALTER SUBSCRIPTION subscriber $_") for 'DISABLE', 'SET (two_phase = on)', 'ENABLE';
+$subscriber->configure(max_logical_replication_workers => 4);
+$subscriber->restart;
+ends_equal('two_phase can be turned on while a gap is open');
+$publisher->query("BEGIN; INSERT INTO log VALUES ('prepared'); PREPARE TRANSACTION 'later'");
+$subscriber->wait_until('SELECT count(*) = 1 FROM pg_prepared_xacts');
+$publisher->query("COMMIT PREPARED 'later'");
+ends_equal('and takes effect once that has closed');
 
 $subscriber->set('pg_headway.preserve_commit_order' => 'on');
 $subscriber->prime;

@@ -25,7 +25,6 @@ static const char *const obstacle_texts[] = {
 	[OBSTACLE_FEW_SLOTS] = "Not all of its workers could start. Raise \"max_worker_processes\".",
 	[OBSTACLE_ORDER_NEEDS_EXTENSION] = "It keeps the commit order. Run CREATE EXTENSION pg_headway, or ALTER EXTENSION pg_headway UPDATE, in its database.",
 	[OBSTACLE_ORDER_NOT_MARKED] = "It keeps the commit order until its pool next starts, because headway.applied_ahead was locked or a file could not be written.",
-	[OBSTACLE_ORDER_FOR_TWO_PHASE] = "It keeps the commit order until its two_phase is no longer pending.",
 	[OBSTACLE_ORDER_FOR_STANDBYS] = "It keeps the commit order, because its commits wait for synchronous standbys.",
 };
 

@@ -21,6 +21,7 @@
 static WalReceiverFunctionsType functions;
 static walrcv_receive_fn core_receive;
 static walrcv_send_fn core_send;
+static walrcv_startstreaming_fn core_start_streaming;
 static void (*error_callback) (void);
 
 static ErrorData *broken_by = NULL; /* nothing is sent once this is set */
@@ -147,4 +148,25 @@ connection_on_error(void (*before_error) (void))
 	functions.walrcv_receive = receive;
 	functions.walrcv_send = send_unless_broken;
 	WalReceiverFunctions = &functions;
+}
+
+static bool
+start_streaming_still_pending(WalReceiverConn *connection, const WalRcvStreamOptions *options)
+{
+	MySubscription->twophasestate = LOGICALREP_TWOPHASE_STATE_PENDING;
+	return core_start_streaming(connection, options);
+}
+
+/* After connection_on_error(), hides a pending two_phase from core until it has started the stream without. */
+void
+connection_keep_two_phase_pending(void)
+{
+	if (MySubscription->twophasestate != LOGICALREP_TWOPHASE_STATE_PENDING)
+		return;
+
+	/* Core restarts the leader if its loop has to read the tables' states. */
+	(void) AllTablesyncsReady();
+	MySubscription->twophasestate = LOGICALREP_TWOPHASE_STATE_DISABLED;
+	core_start_streaming = functions.walrcv_startstreaming;
+	functions.walrcv_startstreaming = start_streaming_still_pending;
 }

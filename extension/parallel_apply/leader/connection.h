@@ -10,5 +10,6 @@
 extern bool connection_publisher_awaits_flush(void);
 extern bool connection_may_time_out(void);
 extern void connection_on_error(void (*before_error) (void));
+extern void connection_keep_two_phase_pending(void);
 
 #endif							/* PARALLEL_APPLY_CONNECTION_H */

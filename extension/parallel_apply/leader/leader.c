@@ -252,6 +252,13 @@ leader_starting(WalRcvStreamOptions *options, const char *system_identifier)
 	steering_start();
 	progress_start(options->startpoint, connection_publisher_awaits_flush());
 	gaps_load(options, system_identifier);
+
+	/*
+	 * A transaction that went ahead could come again as a PREPARE, which no
+	 * record names.
+	 */
+	if (gaps_are_open())
+		connection_keep_two_phase_pending();
 	follow_settings();
 }
 

@@ -34,7 +34,7 @@ static struct
 	XLogRecPtr	end;
 
 	bool		swallowing;
-	bool		streaming_suspended;
+	bool		must_restart;	/* once all are passed */
 	bool		has_passed_rows;
 	int64		last_tidied;
 }			gaps;
@@ -105,7 +105,7 @@ gaps_load(WalRcvStreamOptions *options, const char *system_identifier)
 	}
 
 	/* A streamed transaction could not be recognised before it was applied. */
-	gaps.streaming_suspended = options->proto.logical.streaming_str != NULL;
+	gaps.must_restart = options->proto.logical.streaming_str != NULL || MySubscription->twophasestate == LOGICALREP_TWOPHASE_STATE_PENDING;
 	options->proto.logical.streaming_str = NULL;
 }
 
@@ -146,10 +146,10 @@ gaps_close_if_passed(XLogRecPtr position)
 	gaps.records = NULL;
 	gaps.has_passed_rows = true;
 
-	if (gaps.streaming_suspended)
+	if (gaps.must_restart)
 	{
 		ereport(LOG,
-				errmsg("logical replication worker for subscription \"%s\" will restart to resume streaming, having caught up with the transactions that were applied out of order",
+				errmsg("logical replication worker for subscription \"%s\" will restart to resume streaming or enable two_phase, having caught up with the transactions that were applied out of order",
 					   MySubscription->name));
 		ApplyLauncherForgetWorkerStartTime(MySubscription->oid);
 		proc_exit(0);

@@ -136,12 +136,6 @@ try_to_create_segment(Size size)
 static Obstacle
 allow_gaps(void)
 {
-	/*
-	 * The leader will restart with two_phase on.  A transaction that went
-	 * ahead could then come again as a PREPARE, which no record names.
-	 */
-	if (MySubscription->twophasestate == LOGICALREP_TWOPHASE_STATE_PENDING)
-		return OBSTACLE_ORDER_FOR_TWO_PHASE;
 	if (!gap_table_can_record(gap_table_find()))
 		return OBSTACLE_ORDER_NEEDS_EXTENSION;
 	pool->gap_table = gap_table_claim(pool->subscription);
