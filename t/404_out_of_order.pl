@@ -137,6 +137,19 @@ wait_for('the marker to go', sub { !markers() });
 	wait_for('the marker to go', sub { !markers() });
 }
 
+{
+	make_gap();
+	$subscriber->backup('in_gap');
+	my $restored = Headway::Node->new('restored');
+	$restored->init_from_backup($subscriber, 'in_gap');
+	$restored->configure(max_logical_replication_workers => 0);
+	$restored->start;
+	like($restored->error_of('DROP EXTENSION pg_headway'), qr/applies transactions out of order/, 'a backup, which has no marker, keeps its records too');
+	$restored->stop;
+	$subscriber->open_gate;
+	$subscriber->catch_up;
+}
+
 make_gap();
 $subscriber->query('CREATE ROLE upkeep IN ROLE pg_maintain, pg_monitor');
 $subscriber->query("SET ROLE upkeep; REFRESH MATERIALIZED VIEW headway.applied_ahead $_") for '', 'WITH NO DATA';

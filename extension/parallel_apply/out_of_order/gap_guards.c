@@ -43,8 +43,32 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUti
 		next(plan, query, read_only_tree, context, parameters, environment, destination, completion);
 }
 
+/* Returns whether a leader has heard from the publisher, and so has read the records. */
+static bool
+is_receiving(Oid subscription)
+{
+	LogicalRepWorker *leader;
+	bool		has_heard;
+
+	LWLockAcquire(LogicalRepWorkerLock, LW_SHARED);
+	leader = logicalrep_worker_find(subscription, InvalidOid, true);
+	has_heard = leader != NULL && leader->last_recv_time > 0;
+	LWLockRelease(LogicalRepWorkerLock);
+	return has_heard;
+}
+
+/*
+ * A promoted standby or a restored backup has the records without the marker,
+ * until a leader has found which of them are its publisher's.
+ */
+static bool
+needs_records(Oid table, Oid subscription)
+{
+	return gap_marker_exists(subscription) || (!is_receiving(subscription) && gap_table_has_unpassed(table, subscription));
+}
+
 static void
-refuse_while_marked(void)
+refuse_while_needed(Oid table)
 {
 	Relation	catalog = table_open(SubscriptionRelationId, AccessShareLock);
 	TableScanDesc scan = table_beginscan_catalog(catalog, 0, NULL);
@@ -54,7 +78,7 @@ refuse_while_marked(void)
 	{
 		Form_pg_subscription subscription = (Form_pg_subscription) GETSTRUCT(row);
 
-		if (subscription->subdbid == MyDatabaseId && gap_marker_exists(subscription->oid))
+		if (subscription->subdbid == MyDatabaseId && needs_records(table, subscription->oid))
 			ereport(ERROR,
 					errcode(ERRCODE_OBJECT_IN_USE),
 					errmsg("subscription \"%s\" applies transactions out of order, which needs extension \"pg_headway\"",
@@ -72,7 +96,7 @@ on_object_access(ObjectAccessType kind, Oid catalog, Oid object, int column, voi
 		previous_object_access_hook(kind, catalog, object, column, argument);
 
 	if (kind == OAT_DROP && catalog == RelationRelationId && is_gap_table(object))
-		refuse_while_marked();
+		refuse_while_needed(object);
 	else if (kind == OAT_DROP && catalog == SubscriptionRelationId)
 	{
 		MemoryContext caller = MemoryContextSwitchTo(TopTransactionContext);

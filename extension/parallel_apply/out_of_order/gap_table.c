@@ -17,6 +17,7 @@
 #include "commands/extension.h"
 #include "gap_table.h"
 #include "miscadmin.h"
+#include "replication/origin.h"
 #include "state_file.h"
 #include "storage/lmgr.h"
 #include "utils/lsyscache.h"
@@ -245,6 +246,32 @@ List *
 gap_table_sweep(Oid table, int64 publisher, XLogRecPtr passed)
 {
 	return sweep(table, MySubscription->oid, &publisher, passed);
+}
+
+/* With the table locked, returns whether a row of the subscription, from any publisher, lies beyond its origin. */
+bool
+gap_table_has_unpassed(Oid table_oid, Oid subscription)
+{
+	Relation	table = table_open(table_oid, NoLock);
+	char		origin_name[NAMEDATALEN];
+	RepOriginId origin;
+	XLogRecPtr	passed;
+	TableScanDesc scan;
+	GapRow		row;
+	bool		found = false;
+
+	ReplicationOriginNameForLogicalRep(subscription, InvalidOid, origin_name, sizeof(origin_name));
+	origin = replorigin_by_name(origin_name, true);
+	passed = origin == InvalidRepOriginId ? InvalidXLogRecPtr : replorigin_get_progress(origin, false);
+
+	PushActiveSnapshot(GetLatestSnapshot());
+	scan = table_beginscan(table, GetActiveSnapshot(), 0, NULL);
+	while (!found && next_row(scan, &row) != NULL)
+		found = DatumGetObjectId(row.values[COLUMN_SUBSCRIPTION]) == subscription && DatumGetLSN(row.values[COLUMN_END_LSN]) > passed;
+	table_endscan(scan);
+	PopActiveSnapshot();
+	table_close(table, NoLock);
+	return found;
 }
 
 /* Deletes all rows of a subscription that is being dropped. */

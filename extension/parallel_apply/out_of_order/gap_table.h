@@ -26,6 +26,7 @@ extern bool gap_table_can_record(Oid table);
 extern Oid	gap_table_claim(Oid subscription);
 extern void gap_table_record(Oid table, int64 publisher, StringInfoData transactions);
 extern List *gap_table_sweep(Oid table, int64 publisher, XLogRecPtr passed);
+extern bool gap_table_has_unpassed(Oid table, Oid subscription);
 extern void gap_table_forget(Oid subscription);
 
 extern bool gap_marker_write(Oid subscription);
