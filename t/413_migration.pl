@@ -285,4 +285,11 @@ $publisher->set(logical_decoding_work_mem => '64kB');
 	$large->quit;
 }
 
+# A stock publisher streams nothing of a transaction that it knows to have aborted, except the rollback of its savepoints.
+$subscriber->query('ALTER SUBSCRIPTION subscriber DISABLE');
+$subscriber->wait_until('SELECT count(pid) = 0 FROM pg_stat_subscription');
+$publisher->query('BEGIN; SAVEPOINT a; INSERT INTO few SELECT generate_series(1, 6000); ROLLBACK');
+$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
+ends_whole('few', 'a rollback in a transaction that was never streamed');
+
 done_testing();

@@ -38,10 +38,11 @@ typedef struct Savepoint
 	Place		start;
 } Savepoint;
 
-/* A streamed transaction that one of core's workers applies. */
+/* A streamed transaction that has begun, and not ended. */
 typedef struct Stream
 {
 	TransactionId xid;
+	bool		is_counted;		/* by the settings at its start */
 	TransactionId last_subxid;
 	HTAB	   *savepoints;		/* NULL until it has one */
 	int64		locks;			/* also of those rolled back, which stay open */
@@ -71,6 +72,7 @@ remember_stream(TransactionId xid)
 	Stream	   *stream = palloc0_object(Stream);
 
 	stream->xid = stream->last_subxid = xid;
+	stream->is_counted = apply_workers > 0;
 	streams = lappend(streams, stream);
 	MemoryContextSwitchTo(caller);
 }
@@ -249,14 +251,14 @@ savepoints_take_message(StringInfoData message)
 	StringInfoData body = message;
 	LogicalRepMsgType type = pq_getmsgbyte(&body);
 
-	if (block_stream != NULL && names_subtransaction(type))
+	if (block_stream != NULL && block_stream->is_counted && names_subtransaction(type))
 		return take_change(block_stream, type, body);
 	if (type == LOGICAL_REP_MSG_STREAM_START)
 	{
 		bool		is_first;
 		TransactionId xid = logicalrep_read_stream_start(&body, &is_first);
 
-		if (is_first && apply_workers > 0)
+		if (is_first)
 			remember_stream(xid);
 		block_stream = find_stream(xid);
 	}
@@ -273,15 +275,18 @@ savepoints_take_message(StringInfoData message)
 	}
 	else if (type == LOGICAL_REP_MSG_STREAM_ABORT)
 	{
-		LogicalRepStreamAbortData abort;
-		Stream	   *stream;
+		Stream	   *stream = find_stream(pq_getmsgint(&body, sizeof(TransactionId)));
+		TransactionId subxid = pq_getmsgint(&body, sizeof(TransactionId));
 
-		logicalrep_read_stream_abort(&body, &abort, MyLogicalRepWorker->parallel_apply);
-		stream = find_stream(abort.xid);
-		if (stream != NULL && abort.subxid != abort.xid)
-			return roll_back(stream, abort.subxid);
-		if (stream != NULL)
-			forget_stream(stream);
+		/*
+		 * A stock publisher may report a rollback in a transaction that it
+		 * has not streamed.  Core would crash on that.
+		 */
+		if (stream == NULL)
+			return true;
+		if (subxid != stream->xid)
+			return roll_back(stream, subxid);
+		forget_stream(stream);
 	}
 	return false;
 }
