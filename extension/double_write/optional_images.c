@@ -16,23 +16,11 @@
 
 #include "headway.h"
 
-#include "access/nbtree.h"
 #include "access/xloginsert.h"
 #include "log/log.h"
 #include "modes.h"
+#include "page_kinds.h"
 #include "storage/bufmgr.h"
-
-/* Whether this is a page of a table or a B-tree, to judge by its special space. */
-static bool
-page_is_heap_or_btree(const PageData *page)
-{
-	uint16		special = ((const PageHeaderData *) page)->pd_special;
-
-	/* Hash and GiST pages have as much, and end in a higher number. */
-	if (special == BLCKSZ - MAXALIGN(sizeof(BTPageOpaqueData)))
-		return ((const BTPageOpaqueData *) (page + special))->btpo_cycleid <= MAX_BT_CYCLE_ID;
-	return special == BLCKSZ;
-}
 
 /*
  * Whether a former primary may have a posting list on this page marked as dead,
@@ -44,8 +32,7 @@ may_be_marked_elsewhere(const PageData *page)
 {
 	Page		leaf = unconstify(PageData *, page);
 
-	if (PageGetLSN(page) > pg_atomic_read_u64(&modes->inherited_until) || PageGetSpecialSize(page) == 0 ||
-		!page_is_heap_or_btree(page) || !P_ISLEAF(BTPageGetOpaque(leaf)) || P_IGNORE(BTPageGetOpaque(leaf)))
+	if (PageGetLSN(page) > pg_atomic_read_u64(&modes->inherited_until) || !page_is_btree_leaf(page))
 		return false;
 	for (OffsetNumber item = FirstOffsetNumber; item <= PageGetMaxOffsetNumber(page); item++)
 		if (BTreeTupleIsPosting((IndexTuple) PageGetItem(page, PageGetItemId(leaf, item))))
@@ -65,7 +52,7 @@ is_listed(RmgrId manager, ForkNumber fork, const PageData *page)
 	 * either.
 	 */
 	if (manager == RM_XLOG_ID)
-		return page_is_heap_or_btree(page) && !may_be_marked_elsewhere(page);
+		return (page_is_heap(page) || page_is_btree(page)) && !may_be_marked_elsewhere(page);
 	if (manager == RM_BTREE_ID)
 		return !may_be_marked_elsewhere(page);
 	return manager == RM_HEAP_ID || manager == RM_HEAP2_ID || manager == RM_GIN_ID;

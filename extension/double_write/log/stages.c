@@ -12,6 +12,7 @@
 
 #include "headway.h"
 
+#include "access/xlog.h"
 #include "log.h"
 #include "storage/shmem.h"
 #include "storage/spin.h"
@@ -428,6 +429,14 @@ finish_covered_writes(int elevel)
 	return true;
 }
 
+/* Before a copy goes early: repair will no longer wipe its page's dead marks, so their causes must last. */
+static void
+flush_wal(void)
+{
+	if (!RecoveryInProgress())
+		XLogFlush(GetXLogInsertEndRecPtr());
+}
+
 /* Frees the log up to the given position.  The caller holds the trim lock. */
 static bool
 move_tail(uint64 tail, int elevel)
@@ -470,6 +479,7 @@ run_trim_stage(int elevel)
 				errhint("The server log names the file that cannot be written."));
 		return false;
 	}
+	flush_wal();
 	double_write_count(LOG_TRIMS, 1);
 	return move_tail(head, elevel);
 }
@@ -529,6 +539,7 @@ write_alone(const PageCopy *copy, const char *page)
 	int			failure;
 	LogRing		ring;
 
+	flush_wal();
 	log_file_open(&ring, &log_file_kind, &stages->marker, O_WRONLY, ERROR);
 	batch_begin(batch, log_ring_identity(&ring, head), 1);
 	add_to_batch(0, copy, page);

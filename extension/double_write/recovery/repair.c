@@ -12,6 +12,7 @@
 
 #include "headway.h"
 
+#include "../page_kinds.h"
 #include "catalog/pg_tablespace_d.h"
 #include "common/relpath.h"
 #include "recovery.h"
@@ -185,6 +186,32 @@ check_tablespaces(const LogRing *ring, XLogRecPtr redo, BatchHeader *batch)
 }
 
 /*
+ * Takes the marks off a leaf's dead entries, as an image would.  No WAL is flushed
+ * for a mark, so the asynchronous commit that deleted its row may be lost.  The
+ * check of each entry spares another kind of index whose pages end as a B-tree's.
+ */
+static void
+wipe_dead_marks(Page page)
+{
+	const PageHeaderData *header = (const PageHeaderData *) page;
+
+	if (!page_is_btree_leaf(page))
+		return;
+	for (OffsetNumber number = FirstOffsetNumber; number <= PageGetMaxOffsetNumber(page); number++)
+	{
+		ItemId		item = PageGetItemId(page, number);
+		unsigned	offset = ItemIdGetOffset(item);
+		unsigned	length = ItemIdGetLength(item);
+
+		if (offset < header->pd_upper || offset != MAXALIGN(offset) || length < sizeof(IndexTupleData) ||
+			offset + length > header->pd_special || IndexTupleSize((IndexTuple) (page + offset)) != length)
+			return;
+		if (ItemIdIsDead(item))
+			ItemIdSetNormal(item, offset, length);
+	}
+}
+
+/*
  * Writes the copies home, oldest first, so that the newest stays.  One that is
  * older than the redo pointer would take its page back beyond replay's reach.
  * This can be repeated.
@@ -207,6 +234,8 @@ restore_pages(const LogRing *ring, XLogRecPtr redo, BatchHeader *batch)
 
 			if (!batch_get_page(batch, i, &cursor, page.data) || entry.as_of <= redo)
 				continue;
+			if (BufTagGetForkNum(&entry.tag) == MAIN_FORKNUM)
+				wipe_dead_marks(page.data);
 			PageSetChecksumInplace(page.data, entry.tag.blockNum);
 			restored += home_restore(&entry.tag, page.data);
 		}
