@@ -5,6 +5,7 @@ use warnings FATAL => 'all';
 use Headway::Releases;
 use Headway::Subscriber;
 use Headway::Wait;
+use IO::Socket::INET;
 use Test::More;
 
 my $publisher = Headway::Subscriber->new_publisher('publisher');
@@ -145,6 +146,13 @@ wait_for('the marker to go', sub { !markers() });
 	$restored->configure(max_logical_replication_workers => 0);
 	$restored->start;
 	like($restored->error_of('DROP EXTENSION pg_headway'), qr/applies transactions out of order/, 'a backup, which has no marker, keeps its records too');
+
+	my $silent = IO::Socket::INET->new(LocalAddr => '127.0.0.1', Listen => 1) or die "could not listen: $!";
+	$restored->query("ALTER SUBSCRIPTION subscriber CONNECTION 'host=127.0.0.1 port=" . $silent->sockport . "'");
+	$restored->configure(max_logical_replication_workers => 4);
+	$restored->restart;
+	$restored->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'LibpqwalreceiverConnect'");
+	like($restored->error_of('DROP EXTENSION pg_headway'), qr/applies transactions out of order/, 'also while its leader waits for a connection');
 	$restored->stop;
 	$subscriber->open_gate;
 	$subscriber->catch_up;

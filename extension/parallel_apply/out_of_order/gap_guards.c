@@ -43,7 +43,10 @@ on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUti
 		next(plan, query, read_only_tree, context, parameters, environment, destination, completion);
 }
 
-/* Returns whether a leader has heard from the publisher, and so has read the records. */
+/*
+ * Returns whether a leader has heard from the publisher, and so has read the
+ * records.  Its times would not tell: core sets them before it connects.
+ */
 static bool
 is_receiving(Oid subscription)
 {
@@ -52,7 +55,7 @@ is_receiving(Oid subscription)
 
 	LWLockAcquire(LogicalRepWorkerLock, LW_SHARED);
 	leader = logicalrep_worker_find(subscription, InvalidOid, true);
-	has_heard = leader != NULL && leader->last_recv_time > 0;
+	has_heard = leader != NULL && leader->last_lsn != InvalidXLogRecPtr;
 	LWLockRelease(LogicalRepWorkerLock);
 	return has_heard;
 }
