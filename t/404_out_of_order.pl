@@ -146,6 +146,9 @@ wait_for('the marker to go', sub { !markers() });
 	$restored->configure(max_logical_replication_workers => 0);
 	$restored->start;
 	like($restored->error_of('DROP EXTENSION pg_headway'), qr/applies transactions out of order/, 'a backup, which has no marker, keeps its records too');
+	like($restored->error_of("BEGIN; $_; ROLLBACK"), qr/applies transactions out of order/, "and refuses $_")
+		for 'ALTER TABLE headway.applied_ahead RENAME TO other', 'ALTER TABLE headway.applied_ahead SET SCHEMA public',
+		'ALTER EXTENSION pg_headway DROP MATERIALIZED VIEW headway.applied_ahead';
 
 	my $silent = IO::Socket::INET->new(LocalAddr => '127.0.0.1', Listen => 1) or die "could not listen: $!";
 	$restored->query("ALTER SUBSCRIPTION subscriber CONNECTION 'host=127.0.0.1 port=" . $silent->sockport . "'");
@@ -190,7 +193,7 @@ for my $difference ('commit_time', 'publisher')
 	my $record = $subscriber->query('SELECT format($$%s::oid, %L::pg_lsn, %L::pg_lsn$$, subid, first_commit_lsn - 1, end_lsn) FROM headway.applied_ahead
 		ORDER BY end_lsn DESC LIMIT 1');
 	$subscriber->query(
-		'ALTER MATERIALIZED VIEW headway.applied_ahead RENAME TO unguarded; DROP EXTENSION pg_headway;' . install_release_sql('0.1.0'));
+		"UPDATE pg_class SET relname = 'unguarded' WHERE oid = 'headway.applied_ahead'::regclass; DROP EXTENSION pg_headway;" . install_release_sql('0.1.0'));
 	as_table("INSERT INTO headway.applied_ahead VALUES ($record)");
 	$subscriber->query('ALTER EXTENSION pg_headway UPDATE');
 	$subscriber->configure(max_logical_replication_workers => 4);

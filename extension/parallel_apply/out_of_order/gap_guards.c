@@ -3,7 +3,7 @@
  *		Keeps commands from losing the records in headway.applied_ahead.
  *
  * It is a materialized view, which SQL cannot write to or truncate.  That
- * leaves REFRESH and DROP.
+ * leaves REFRESH, DROP, and commands that hide it from a leader.
  */
 #include "postgres.h"
 
@@ -12,8 +12,10 @@
 #include "access/xact.h"
 #include "catalog/namespace.h"
 #include "catalog/objectaccess.h"
+#include "commands/extension.h"
 #include "gap_table.h"
 #include "miscadmin.h"
+#include "storage/lmgr.h"
 #include "tcop/utility.h"
 #include "utils/lsyscache.h"
 #include "utils/memutils.h"
@@ -26,21 +28,6 @@ static bool
 is_gap_table(Oid relation)
 {
 	return get_rel_relkind(relation) == RELKIND_MATVIEW && relation == gap_table_find();
-}
-
-/* Passes over a REFRESH of the table, so that a job that refreshes every view goes on. */
-static void
-on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUtilityContext context,
-		   ParamListInfo parameters, QueryEnvironment *environment, DestReceiver *destination, QueryCompletion *completion)
-{
-	ProcessUtility_hook_type next = previous_utility_hook ? previous_utility_hook : standard_ProcessUtility;
-
-	if (IsA(plan->utilityStmt, RefreshMatViewStmt) &&
-		is_gap_table(RangeVarGetRelid(castNode(RefreshMatViewStmt, plan->utilityStmt)->relation, NoLock, true)))
-		ereport(NOTICE,
-				errmsg("skipping headway.applied_ahead, which only pg_headway keeps up to date"));
-	else
-		next(plan, query, read_only_tree, context, parameters, environment, destination, completion);
 }
 
 /*
@@ -90,6 +77,41 @@ refuse_while_needed(Oid table)
 	}
 	table_endscan(scan);
 	table_close(catalog, AccessShareLock);
+}
+
+/* An update of the extension carries the records over itself. */
+static bool
+may_hide_table(const Node *statement)
+{
+	return !creating_extension &&
+		(IsA(statement, RenameStmt) || IsA(statement, AlterObjectSchemaStmt) || IsA(statement, AlterExtensionContentsStmt));
+}
+
+/*
+ * Passes over a REFRESH of the table, so that a job that refreshes every view
+ * goes on.  A command after which the table is not found counts as a DROP.
+ */
+static void
+on_utility(PlannedStmt *plan, const char *query, bool read_only_tree, ProcessUtilityContext context,
+		   ParamListInfo parameters, QueryEnvironment *environment, DestReceiver *destination, QueryCompletion *completion)
+{
+	ProcessUtility_hook_type next = previous_utility_hook ? previous_utility_hook : standard_ProcessUtility;
+	Oid			table = may_hide_table(plan->utilityStmt) ? gap_table_find() : InvalidOid;
+
+	if (IsA(plan->utilityStmt, RefreshMatViewStmt) &&
+		is_gap_table(RangeVarGetRelid(castNode(RefreshMatViewStmt, plan->utilityStmt)->relation, NoLock, true)))
+		ereport(NOTICE,
+				errmsg("skipping headway.applied_ahead, which only pg_headway keeps up to date"));
+	else
+		next(plan, query, read_only_tree, context, parameters, environment, destination, completion);
+
+	/* Core has made the command's changes visible. */
+	if (OidIsValid(table) && !is_gap_table(table))
+	{
+		LockRelationOid(table, AccessExclusiveLock);
+		if (get_rel_relkind(table) == RELKIND_MATVIEW)
+			refuse_while_needed(table);
+	}
 }
 
 static void
