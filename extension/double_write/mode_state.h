@@ -54,8 +54,8 @@ typedef struct ModeState
 	/* The redo pointer of the last checkpoint record that replay has come to. */
 	pg_atomic_uint64 replayed_redo;
 
-	/* The last promotion: where this timeline begins, or invalid. */
-	XLogRecPtr	promoted_at;
+	/* Where this run began to write WAL, or invalid. */
+	XLogRecPtr	opened_at;
 
 	/* A page with an LSN up to here may have had no image since then. */
 	pg_atomic_uint64 inherited_until;

@@ -10,7 +10,6 @@
 
 #include "headway.h"
 
-#include "access/timeline.h"
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xloginsert.h"
@@ -283,18 +282,15 @@ follow_image_needs(void)
 }
 
 /*
- * At the end of recovery: notes which pages come from an earlier primary.  Until a
+ * At the end of recovery: notes which pages come from an earlier run.  Until a
  * promoted server's first checkpoint begins, core asks for no image of a page that
  * has changed since the last restartpoint.  So all pages count up to that.
  */
 static void
-note_promotion(void)
+note_inherited_pages(void)
 {
-	if (ArchiveRecoveryRequested)
-		modes->promoted_at = wal_position();
-	else
-		modes->promoted_at = ((TimeLineHistoryEntry *) linitial(readTimeLineHistory(recoveryTargetTLI)))->begin;
-	pg_atomic_write_u64(&modes->inherited_until, ArchiveRecoveryRequested ? PG_UINT64_MAX : modes->promoted_at);
+	modes->opened_at = wal_position();
+	pg_atomic_write_u64(&modes->inherited_until, ArchiveRecoveryRequested ? PG_UINT64_MAX : modes->opened_at);
 }
 
 /*
@@ -321,7 +317,7 @@ modes_update(void)
 	{
 		recovery_ended_with_images = wal_has_images();
 		modes->recovery_is_over = true;
-		note_promotion();
+		note_inherited_pages();
 		known_slots_loaded();
 		standby_needs_take_over();
 		standby_needs_maintain();
@@ -415,7 +411,7 @@ modes_checkpointing(XLogRecPtr redo)
 {
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
 	modes->pending_redo = redo;
-	if (redo >= modes->promoted_at && redo < pg_atomic_read_u64(&modes->inherited_until))
+	if (redo >= modes->opened_at && redo < pg_atomic_read_u64(&modes->inherited_until))
 		pg_atomic_write_u64(&modes->inherited_until, redo);
 	if (log_is_in_use())
 		stages_checkpointing(redo, completed_redo());

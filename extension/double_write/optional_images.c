@@ -23,9 +23,10 @@
 #include "storage/bufmgr.h"
 
 /*
- * Whether a former primary may have a posting list on this page marked as dead,
- * without WAL.  Stock's replay would put a live row under that mark, if it split
- * the list, so an image must wipe it first.
+ * Whether another server or a backup may have a posting list on this page marked
+ * as dead, though we do not: the mark is a former primary's, or a crash took ours.
+ * Stock's replay would put a live row under it, if it split the list, so an image
+ * must wipe it first.  Nothing records either cause, so every start counts.
  */
 static bool
 may_be_marked_elsewhere(const PageData *page)
