@@ -1,0 +1,73 @@
+# A crash can leave two servers with different marks on a page, though their WAL is
+# the same.  With no image to even that out, replay must still give the right rows.
+use strict;
+use warnings FATAL => 'all';
+
+use File::Copy;
+use Headway::DoubleWriter;
+use Headway::Rewind;
+use Test::More;
+
+subtest 'a backup has a dead mark that repair has wiped' => sub {
+	my $primary = Headway::DoubleWriter->launch('primary', wal_keep_size => '1GB');
+	my $by_index = 'SET enable_seqscan = off; SET enable_bitmapscan = off; SELECT count(note) FROM t WHERE key = 1';
+
+	# A posting list of two dead rows, with two free places between them.
+	$primary->query(
+		"CREATE TABLE t (key int, note text DEFAULT ''); INSERT INTO t VALUES (1), (2), (2), (1), (3);
+		DELETE FROM t WHERE key = 2; VACUUM t; CREATE INDEX ON t (key); DELETE FROM t WHERE key = 1; $by_index");
+	$primary->backup('backup');
+	$primary->query('CHECKPOINT; INSERT INTO t VALUES (4)');
+	$primary->write_out;
+	$primary->power_cut(loss => 0);
+	$primary->start;
+	$primary->restart;
+	is($primary->query('INSERT INTO t VALUES (1) RETURNING ctid'), '(0,3)', 'a new row lies within the posting list');
+	$primary->stop;
+
+	my $restored = Headway::Node->new('restored', stock => 1);
+	$restored->init_from_backup($primary, 'backup');
+	$restored->use_stock(1);
+	copy($_, $restored->data_dir . '/pg_wal') or die $! for grep { -f } glob $primary->data_dir . '/pg_wal/0*';
+	$restored->start;
+	is($restored->query($by_index), 1, 'the index finds it after stock binaries have restored the backup');
+	$restored->stop;
+};
+
+subtest 'a page is all-visible by a record that was lost' => sub {
+	my $first = Headway::DoubleWriter->launch(
+		'first',
+		init => { no_data_checksums => 1 },
+		wal_log_hints => 'off',
+		wal_keep_size => '1GB',
+		shared_buffers => '32MB');
+	my $second = $first->new_standby('second');
+	$second->start;
+	my @tables = qw(deleted updated inserted copied);
+
+	$first->query("CREATE TABLE $_ AS SELECT 1 AS n; SELECT * FROM $_") for @tables;
+	$first->query('CHECKPOINT');
+	kill 'STOP', $first->query("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
+	$first->query(
+		"VACUUM $_; SELECT pg_buffercache_evict(bufferid) FROM pg_buffercache
+		WHERE relfilenode = pg_relation_filenode('$_') AND relforknumber = 0") for @tables;
+	$first->power_cut(loss => 0);
+	$first->start;
+	$first->wait_for_catchup($second);
+	$first->stop;
+
+	$second->promote;
+	$second->query(
+		"CHECKPOINT; DELETE FROM deleted; UPDATE updated SET n = 2;
+		BEGIN; INSERT INTO inserted VALUES (2); COPY copied FROM STDIN;\n2\n\\.\nROLLBACK");
+	follow($first, $second);
+	$first->start;
+	$second->wait_for_catchup($first);
+	$second->stop;
+	$first->promote;
+	is($first->query('SELECT * FROM deleted'), '', 'after a switchover and back, a deleted row is gone');
+	is($first->query('SELECT * FROM updated'), 2, 'an updated row is there once');
+	is($first->query("SELECT * FROM $_"), 1, "a row that was $_ and rolled back is gone") for qw(inserted copied);
+};
+
+done_testing();
