@@ -3,6 +3,7 @@ use strict;
 use warnings FATAL => 'all';
 
 use Headway::Subscriber;
+use Headway::Wait;
 use Test::More;
 
 my $publisher = Headway::Subscriber->new_publisher('publisher', stock => 1);
@@ -61,6 +62,34 @@ warm_up();
 	is($subscriber->applied('retries'), 1, 'although they had been merged');
 	$subscriber->query("SELECT pg_terminate_backend(pid) FROM pg_stat_subscription; ALTER TABLE costly DROP CONSTRAINT costly_n_check");
 	$subscriber->catch_up;
+}
+
+# More invalidations arrive than their queue holds, and the merge is refused a catalog while it resets its caches.
+$_->query('CREATE TABLE swapped (id int)') for $publisher, $subscriber, $stock;
+$_->query('ALTER SUBSCRIPTION ' . $_->name . ' REFRESH PUBLICATION WITH (copy_data = off)') for $subscriber, $stock;
+$subscriber->query('ALTER TABLE costly ADD CHECK (factorial(n) > 0) NOT VALID');
+warm_up();
+$publisher->query('INSERT INTO swapped VALUES (1)');
+$subscriber->catch_up;
+{
+	my $user = $subscriber->background_psql('postgres');
+	my $columns = join ', ', map { "c$_ int" } 1 .. 1500;
+	$user->query_safe('BEGIN; ALTER TABLE swapped RENAME id TO old_id; ALTER TABLE swapped ADD id int;'
+		  . join('', map { "CREATE TABLE wide$_ ($columns);" } 1 .. 2));
+	my $leader = $subscriber->query("SELECT pid FROM pg_stat_subscription WHERE worker_type = 'apply'");
+	$subscriber->send_together('INSERT INTO costly SELECT 4000 FROM generate_series(1, 250); UPDATE t SET value = 5');
+	$subscriber->wait_until("SELECT backend_xid IS NOT NULL FROM pg_stat_activity WHERE pid = $leader");
+	kill 'STOP', $leader or die "could not stop the leader: $!";
+	$user->query_safe('COMMIT; BEGIN; LOCK pg_attribute');
+	kill 'CONT', $leader;
+	wait_for('the redo to queue', sub { $user->query_safe("SELECT count(*) FROM pg_locks WHERE pid = $leader AND NOT granted") });
+	$user->query_safe('COMMIT');
+	$user->quit;
+	$publisher->query('INSERT INTO swapped VALUES (2)');
+	$subscriber->catch_up;
+	is($subscriber->applied('retries'), 1, 'a merge is refused a catalog');
+	is($subscriber->query('SELECT old_id, id FROM swapped ORDER BY 1, 2'), "1|\n|2", "and still hears of another table's new columns");
+	$subscriber->query('ALTER TABLE costly DROP CONSTRAINT costly_n_check');
 }
 
 # The worker of a streamed transaction fails while the leader is in a merge.

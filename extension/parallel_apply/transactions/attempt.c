@@ -17,6 +17,18 @@
 #include "miscadmin.h"
 #include "replication/origin.h"
 #include "storage/proc.h"
+#include "storage/sinval.h"
+#include "utils/inval.h"
+
+/* What the errors of an attempt have done. */
+typedef struct Damage
+{
+	bool		was_refused;
+	bool		may_have_lost_news;
+} Damage;
+
+/* How many invalidations this process is known to have handled to their end. */
+static uint64 invalidations_handled;
 
 /*
  * An abort of the whole transaction would release session locks, by which core
@@ -35,16 +47,29 @@ needs_subtransaction(void)
 /*
  * Sees every error as it is raised.  A user's function may catch the refusal of
  * a lock, and go on with a value that it would never have had on stock.
+ *
+ * An invalidation rebuilds the open tables before it tells other caches, such
+ * as core's map of relations.  After an error in between they never hear of it.
  */
 static void
-note_refused_lock(void *was_refused)
+note_error(void *argument)
 {
-	*(bool *) was_refused |= geterrcode() == ERRCODE_LOCK_NOT_AVAILABLE;
+	Damage	   *damage = argument;
+
+	damage->was_refused |= geterrcode() == ERRCODE_LOCK_NOT_AVAILABLE;
+	damage->may_have_lost_news |= SharedInvalidMessageCounter != invalidations_handled;
+}
+
+/* Between the steps of long work, keeps a later error from costing all caches needlessly. */
+void
+attempt_note_step(void)
+{
+	invalidations_handled = SharedInvalidMessageCounter;
 }
 
 /* Ends the local transaction with nothing done, and resets what core leaves as the error found it. */
 static void
-recover(void)
+recover(const Damage *damage)
 {
 	HOLD_INTERRUPTS();
 	set_apply_error_context_change(0, NULL);
@@ -59,6 +84,8 @@ recover(void)
 	else
 		AbortOutOfAnyTransaction();
 	rows_after_abort();
+	if (damage->may_have_lost_news)
+		InvalidateSystemCaches();
 	in_remote_transaction = false;
 	MemoryContextSwitchTo(ApplyMessageContext);
 	RESUME_INTERRUPTS();
@@ -72,21 +99,22 @@ bool
 attempt(void (*work) (void *argument), void *argument)
 {
 	bool		in_subtransaction = needs_subtransaction();
-	bool		was_refused = false;
-	ErrorContextCallback listener = {error_context_stack, note_refused_lock, &was_refused};
+	Damage		damage = {0};
+	ErrorContextCallback listener = {error_context_stack, note_error, &damage};
 	bool		gave_way;
 	ErrorData  *error;
 
 	Assert(IsTransactionState() && !IsSubTransaction());
 	if (in_subtransaction)
 		BeginInternalSubTransaction(NULL);
+	attempt_note_step();
 	lock_waits_refused = true;
 	error_context_stack = &listener;
 	error = catch_error(work, argument, ApplyMessageContext);
 	error_context_stack = listener.previous;
 	lock_waits_refused = false;
 	gave_way = give_way_stop();
-	if (error == NULL && !gave_way && !was_refused)
+	if (error == NULL && !gave_way && !damage.was_refused)
 	{
 		if (in_subtransaction)
 			ReleaseCurrentSubTransaction();
@@ -98,8 +126,8 @@ attempt(void (*work) (void *argument), void *argument)
 	if (error != NULL && am_leader_apply_worker() && error_came_from_outside(error) &&
 		!(gave_way && error->sqlerrcode == ERRCODE_QUERY_CANCELED))
 		ReThrowError(error);
-	recover();
+	recover(&damage);
 	elog(DEBUG1, "pg_headway rolled back an attempt to apply faster: %s",
-		 gave_way ? "it held others up" : was_refused ? "a lock was not free" : error->message);
+		 gave_way ? "it held others up" : damage.was_refused ? "a lock was not free" : error->message);
 	return false;
 }

@@ -6,5 +6,6 @@
 #define PARALLEL_APPLY_ATTEMPT_H
 
 extern bool attempt(void (*work) (void *argument), void *argument);
+extern void attempt_note_step(void);
 
 #endif							/* PARALLEL_APPLY_ATTEMPT_H */

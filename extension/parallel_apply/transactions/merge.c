@@ -164,6 +164,7 @@ apply_changes(StringInfoData records)
 
 		if (is_row_change(type) || type == LOGICAL_REP_MSG_BEGIN)
 			record_dispatch(message);
+		attempt_note_step();
 		if (running.merge->met_query)
 			give_up("a function has run a query");
 	}
