@@ -176,10 +176,9 @@ $primary->set(synchronous_standby_names => 'sync', synchronized_standby_slots =>
 	$spare->start;
 	quorum_returns('with_failover', 'nor is that left waiting for the standby of its failover slot');
 }
-$spare->stop('immediate');
 
 {
-	# The other subscription comes back first, and takes both workers.
+	# The quorum has had only a standby.  The other subscription comes first, and takes both workers.
 	$primary->set(synchronous_standby_names => '', synchronized_standby_slots => '');
 	$subscriber->query('ALTER SUBSCRIPTION sync DISABLE');
 	$subscriber->query("CREATE SUBSCRIPTION first CONNECTION '"
@@ -187,13 +186,48 @@ $spare->stop('immediate');
 		  . " dbname=postgres application_name=named' PUBLICATION inserts WITH (enabled = false)");
 	$subscriber->configure(max_logical_replication_workers => 2, wal_retrieve_retry_interval => '1s');
 	$subscriber->restart;
-	$primary->set(synchronous_standby_names => 'sync');
+	$primary->set(synchronous_standby_names => 'spare');
 	$primary->restart;
+	$primary->query("INSERT INTO t VALUES ('synchronous')");
+	$spare->stop('immediate');
+	$primary->set(synchronous_standby_names => 'sync');
 	$subscriber->query('ALTER SUBSCRIPTION first ENABLE');
 	$primary->wait_until("SELECT count(*) $held", 2);
 	$subscriber->query('ALTER SUBSCRIPTION sync ENABLE');
 	$primary->query("INSERT INTO t VALUES ('synchronous')");
-	pass('after a restart, table synchronization does not keep the last worker from a synchronous subscriber');
+	pass('table synchronization does not keep the last worker from a new member of the quorum');
+}
+
+{
+	# As a subscriber before PostgreSQL 14 names it.  It may be the candidate's until it names its publications.
+	my $name = 'old_20000_sync_20001';
+	my $copy = sub {
+		my $publication = shift;
+		my (undef, $rows, $error) = $primary->psql(
+			'postgres', "BEGIN READ ONLY ISOLATION LEVEL REPEATABLE READ;
+			CREATE_REPLICATION_SLOT $name TEMPORARY LOGICAL pgoutput USE_SNAPSHOT \\g /dev/null
+			SELECT FROM pg_publication WHERE pubname IN ( '$publication' );
+			COPY added TO STDOUT",
+			connstr => $primary->connstr('postgres') . " application_name=$name",
+			replication => 'database',
+			timeout => $PostgreSQL::Test::Utils::timeout_default);
+		$primary->wait_until('SELECT count(*) FROM pg_replication_slots WHERE temporary', 0);
+		return $rows . $error;
+	};
+	$subscriber->configure(max_logical_replication_workers => 3);
+	$subscriber->restart;
+	$subscriber->wait_until("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel");
+	$primary->wait_until("SELECT count(*) = 2 AND bool_and(state = 'streaming') FROM pg_stat_replication");
+	$primary->query("INSERT INTO t VALUES ('synchronous')");
+	$primary->set(synchronous_standby_names => 'ANY 2 (sync, absent)');
+	$primary->query("SELECT pg_logical_emit_message(false, '', '', true)");
+	is($copy->('truncates'), 1, "an old subscriber's table synchronization is known by its name");
+	like($copy->('inserts'), qr/\A[^\n]*giving way/, 'one that is held before it copies gives way like any other');
+
+	my $writer = $primary->background_psql('postgres');
+	$writer->query_safe("BEGIN; INSERT INTO t VALUES ('open')");
+	like($copy->('inserts'), qr/giving way/, 'its next try does not wait for transactions, which may wait for the quorum');
+	$writer->quit;
 }
 $subscriber->stop('immediate');
 

@@ -6,6 +6,7 @@
 
 #include "headway.h"
 
+#include "access/transam.h"
 #include "common/hashfn.h"
 #include "libpq/libpq-be.h"
 #include "miscadmin.h"
@@ -84,6 +85,23 @@ detach(int code, Datum argument)
 	self->protection = STANDBY_PROTECTION_UNKNOWN;
 }
 
+/*
+ * Core names the connection and slot of a table synchronization by the OIDs of
+ * its subscription and table.  Before PostgreSQL 14, the subscription's slot
+ * comes first, in place of "pg".
+ */
+bool
+names_table_sync(const char *name)
+{
+	Oid			subscription;
+	Oid			table;
+
+	for (const char *rest = strchr(name, '_'); rest != NULL; rest = strchr(rest + 1, '_'))
+		if (sscanf(rest, "_%u_sync_%u", &subscription, &table) == 2 && Min(subscription, table) >= FirstNormalObjectId)
+			return true;
+	return false;
+}
+
 /* Returns this walsender's entry, which the first call fills in. */
 Sender *
 sender_attach(void)
@@ -92,8 +110,6 @@ sender_attach(void)
 	{
 		int			index = (int) (MyWalSnd - WalSndCtl->walsnds);
 		const char *host = MyProcPort->remote_host;
-		Oid			subscription;
-		Oid			table;
 
 		self = sender_at(index);
 		counters_zero(sender_counters_at(index), SENDER_COUNTERS);
@@ -102,7 +118,7 @@ sender_attach(void)
 		self->client = hash_combine(hash_bytes((const unsigned char *) host, (int) strlen(host)),
 									hash_combine(GetAuthenticatedUserId(), MyDatabaseId));
 		self->publications = 0;
-		self->syncs_table = sscanf(application_name, "pg_%u_sync_%u_", &subscription, &table) == 2;
+		self->syncs_table = names_table_sync(application_name);
 		self->early_end = InvalidXLogRecPtr;
 		sender_set_state(SENDER_PLAIN);
 		on_shmem_exit(detach, 0);

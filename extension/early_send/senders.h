@@ -55,6 +55,7 @@ extern Sender *sender_at(int index);
 extern Counter *sender_counters_at(int index);
 extern int	early_sender_count(void);
 extern void sender_wake(const Sender *sender);
+extern bool names_table_sync(const char *name);
 
 /* These concern the walsender that calls them. */
 extern Sender *sender_attach(void);

@@ -45,14 +45,12 @@ give_way_init(void)
 	headway_reserve_memory("pg_headway synchronous subscriber", (void *) &history, sizeof(QuorumHistory), NULL);
 }
 
-/* By its slot, because a subscription's connection string may set another application name. */
+/* Also by its slot, because a subscription's connection string may set another application name. */
 static bool
 client_syncs_table(void)
 {
-	Oid			subscription;
-	Oid			table;
-
-	return MyReplicationSlot != NULL && sscanf(NameStr(MyReplicationSlot->data.name), "pg_%u_sync_%u_", &subscription, &table) == 2;
+	return am_walsender &&
+		(sender_attach()->syncs_table || (MyReplicationSlot != NULL && names_table_sync(NameStr(MyReplicationSlot->data.name))));
 }
 
 static bool
@@ -65,14 +63,20 @@ quorum_has_had_subscriber(void)
 }
 
 /*
- * Until the quorum has been whole, nobody knows who its absent members are.  A
- * subscriber cannot come while table synchronization has all its server's
- * workers.  Other clients are spared, because they may not try again.
+ * An absent member may be a subscriber, which cannot come while table
+ * synchronization has all its server's workers.  Other clients are spared,
+ * because they may not try again.
  */
 static bool
-quorum_may_need_client(XLogRecPtr quorum)
+client_may_keep_member_away(void)
 {
-	return quorum_has_had_subscriber() || (quorum == InvalidXLogRecPtr && !quorum_is_connected() && client_syncs_table());
+	return client_syncs_table() && !quorum_is_connected();
+}
+
+static void
+note_giving_way(XLogRecPtr quorum)
+{
+	pg_atomic_write_u64(&history->stalled_before, quorum + 1);
 }
 
 /*
@@ -80,10 +84,10 @@ quorum_may_need_client(XLogRecPtr quorum)
  * without a pause, and takes its worker back.  So its next tries must be short,
  * until the quorum's absent member has come.
  */
-static bool
-patience_is_spent(XLogRecPtr quorum)
+bool
+must_give_way_at_once(void)
 {
-	return client_syncs_table() && !quorum_is_connected() && pg_atomic_read_u64(&history->stalled_before) == quorum + 1;
+	return client_may_keep_member_away() && pg_atomic_read_u64(&history->stalled_before) == quorum_flushed() + 1;
 }
 
 /* Called again and again while a client waits for the quorum, which has flushed up to the position. */
@@ -92,7 +96,7 @@ give_way_if_stalled(Stall *stall, XLogRecPtr quorum)
 {
 	TimestampTz now;
 
-	if (!quorum_may_need_client(quorum))
+	if (!quorum_has_had_subscriber() && !client_may_keep_member_away())
 	{
 		stall->since = 0;
 		return;
@@ -104,10 +108,10 @@ give_way_if_stalled(Stall *stall, XLogRecPtr quorum)
 		stall->since = now;
 	}
 
-	if (TimestampDifferenceExceeds(stall->since, now, PATIENCE_MS) || patience_is_spent(quorum))
+	if (TimestampDifferenceExceeds(stall->since, now, PATIENCE_MS) || must_give_way_at_once())
 	{
 		stall->since = 0;
-		pg_atomic_write_u64(&history->stalled_before, quorum + 1);
+		note_giving_way(quorum);
 		ereport(ERROR,
 				errcode(ERRCODE_OBJECT_NOT_IN_PREREQUISITE_STATE),
 				errmsg("giving way to the synchronous standbys, which have flushed nothing after %X/%X", LSN_FORMAT_ARGS(quorum)),
@@ -189,11 +193,14 @@ give_way_in_sender(bool is_waiting)
 
 	/* At once, so that the walsender is free most of the time between tries. */
 	if (is_waiting && client_is_setting_up() && quorum_is_locked_out())
+	{
+		note_giving_way(quorum_flushed());
 		ereport(ERROR,
 				errcode(ERRCODE_TOO_MANY_CONNECTIONS),
 				errmsg("giving way to the synchronous standbys, which have no free walsender to connect to"),
 				errdetail("\"%s\" would keep this client waiting for them.", "pg_headway.hold_async_senders"),
 				errhint("Try again when they are back, or raise \"%s\".", "max_wal_senders"));
+	}
 
 	if (is_waiting && (client_is_setting_up() || (had_subscriber && client_has_open_transaction())))
 		give_way_if_stalled(&stall, quorum_flushed());

@@ -182,6 +182,17 @@ hold_cap_position(XLogRecPtr reported)
 	return Min(reported, Max(quorum, MyWalSnd->sentPtr));
 }
 
+/* For a walsender that runs a query, whose snapshot sees commits up to the position. */
+void
+hold_await_quorum_for_query(XLogRecPtr wanted)
+{
+	while (hold_applies_to_sender(false) && quorum_flushed() < wanted)
+	{
+		give_way_in_sender(true);
+		nap(decoding_wait_event);
+	}
+}
+
 /* At shutdown: gives a connected quorum a moment to flush all WAL. */
 void
 hold_await_quorum_for_stop(XLogRecPtr flushed)

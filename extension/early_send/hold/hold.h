@@ -22,6 +22,7 @@ extern void hold_refresh_priority(void);
 extern bool hold_applies_to_sender(bool stopping);
 extern XLogRecPtr hold_back(XLogRecPtr flushed);
 extern XLogRecPtr hold_cap_position(XLogRecPtr reported);
+extern void hold_await_quorum_for_query(XLogRecPtr wanted);
 extern void hold_await_quorum_for_stop(XLogRecPtr flushed);
 pg_noreturn extern void hold_end_logical_stream(void);
 extern XLogRecPtr hold_decoding_limit(XLogRecPtr wanted, bool must_reach);
@@ -40,6 +41,7 @@ typedef struct Stall
 } Stall;
 
 extern void give_way_init(void);
+extern bool must_give_way_at_once(void);
 extern void give_way_if_stalled(Stall *stall, XLogRecPtr quorum);
 extern void give_way_note_reader(XLogReaderState *reader);
 extern void give_way_in_sender(bool is_waiting);

@@ -54,7 +54,12 @@ table_sync_note_stream(void)
 	is_noted = true;
 }
 
-/* A subscriber before PostgreSQL 15 copies without naming its publications.  Then no other subscription may fit. */
+/*
+ * Without its publications, no other subscription may fit in two cases.  A
+ * subscriber before PostgreSQL 15 copies without naming them.  And one that
+ * makes its slot waits for the commits that wait for the quorum, and cannot give
+ * way meanwhile.
+ */
 bool
 may_sync_table_of_candidate(void)
 {
@@ -69,7 +74,7 @@ may_sync_table_of_candidate(void)
 
 		if (other->state == SENDER_UNUSED || other->syncs_table || other->client != self->client || other->publications == 0)
 			continue;
-		if (self->publications == 0 && MyReplicationSlot == NULL && !is_candidate(i))
+		if (self->publications == 0 && !is_candidate(i) && (MyReplicationSlot == NULL || must_give_way_at_once()))
 			return false;
 		fits_candidate |= is_candidate(i) && (self->publications == 0 || self->publications == other->publications);
 	}
@@ -86,8 +91,7 @@ hold_copy(List *tables, List *permissions, bool report)
 			note_publications("pubname IN (", " )");
 		else
 		{
-			if (hold_applies_to_sender(false))
-				hold_decoding_limit(snapshot_end, true);
+			hold_await_quorum_for_query(snapshot_end);
 			snapshot_end = InvalidXLogRecPtr;
 		}
 	}
