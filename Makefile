@@ -4,7 +4,7 @@ srcroot := $(patsubst %/,%,$(dir $(firstword $(MAKEFILE_LIST))))
 HEADWAY_VERSION := $(shell sed -n "s/^default_version = '\(.*\)'/\1/p" $(srcroot)/extension/pg_headway.control)
 
 # These need no installed PostgreSQL.
-OWN_COMMANDS = server patch carry demo test test-full bench lint indent dist deb check
+OWN_COMMANDS = server patch carry demo test test-full bench lint indent dist deb image check
 
 ifneq (,$(filter $(OWN_COMMANDS),$(MAKECMDGOALS)))
 
@@ -15,6 +15,7 @@ endif
 .PHONY: $(OWN_COMMANDS)
 .NOTPARALLEL:
 export PREFIX LIKE INTO ONLY TO
+export BASE BASE_USER BUILDER IMAGE IMAGE_FLAGS
 
 server:
 ifdef LIKE
@@ -45,7 +46,7 @@ lint:
 indent:
 	@$(srcroot)/tools/lint.sh indent
 
-dist deb:
+dist deb image:
 	@$(srcroot)/tools/$@.sh $(HEADWAY_VERSION)
 
 # PGXS's own check succeeds without running a test.

@@ -169,6 +169,19 @@ subtest 'Debian packages' => sub {
 	command_fails_like([qw(make -s deb)], qr/Unable to find.*gives the source package.*use make server/s, 'without its source');
 };
 
+subtest 'a container image' => sub {
+	# Only what the script needs is on the path, so none of this machine's builders.
+	make_path("$work/few");
+	symlink((run_command([ 'which', $_ ]))[0], "$work/few/$_") for qw(bash dirname getconf make mkdir sed tail);
+	local $ENV{PATH} = "$work/mocks:$work/few";
+	command_fails_like([qw(make -s image)], qr/needs a builder.*install podman, buildah or docker/, 'without a builder');
+	command_fails_like([qw(make -s image BUILDER=absent)], qr/absent, which is not installed/, 'without the one that is named');
+	mock('docker', 'echo "no daemon" >&2; exit 1');
+	command_fails_like([qw(make -s image)], qr/no daemon.*start its engine/s, 'with a client that has no engine');
+	mock('docker', 'printf "%s|" "$@"');
+	like((run_command([ qw(make -s image), 'BASE=a b;c', 'IMAGE=mine' ]))[0], qr/\|--tag\|mine\|--build-arg\|BASE=a b;c\|/, 'names reach the builder as typed');
+};
+
 subtest 'mirrored code' => sub {
 	command_ok([ 'tools/mirrors.pl', 'check', $ENV{PATCHED_TREE} ], 'the sums are those of the patched source');
 

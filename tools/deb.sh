@@ -12,6 +12,7 @@ server=postgresql-18
 package=$server-headway
 work=$BUILD_DIR/deb
 tree=$work/$server
+profiles=nocheck
 
 # The hooked server provides this, and the extension depends on it.
 hook_api=$(sed -n 's/^+#define HEADWAY_HOOK_API_VERSION //p' "$ROOT/core_hooks.patch")
@@ -46,12 +47,14 @@ prepare_source() {
 	"$ROOT/tools/mirrors.pl" check "$source"
 	server_version=$(dpkg-parsechangelog -l"$source/debian/changelog" -SVersion)+build.headway$version
 
+	# Every file gets this date.  With Debian's, an image's layer or rsync would take a
+	# program of unchanged size for the stock one, and leave it out.
 	cat - "$source/debian/changelog" >"$scratch/changelog" <<END
 $server ($server_version) UNRELEASED; urgency=medium
 
   * Apply core_hooks.patch of pg_headway $version.
 
- -- The pg_headway project <pg_headway@localhost>  $(dpkg-parsechangelog -l"$source/debian/changelog" -SDate)
+ -- The pg_headway project <pg_headway@localhost>  $(date -R)
 
 END
 	mv "$scratch/changelog" "$source/debian/changelog"
@@ -67,7 +70,7 @@ END
 # Objects are kept for as long as the version is, so a changed patch compiles
 # only what it touches.  Debian's run of PostgreSQL's tests is left out.
 build_server() {
-	local profiles=nocheck sum
+	local sum
 	sum=$({ cat "$ROOT/core_hooks.patch" && declare -f prepare_source build_server; } | sha256sum)
 	if [ "$(cat "$work/version" 2>/dev/null)" != "$server_version" ]; then
 		rm -rf "$work"
@@ -79,8 +82,6 @@ build_server() {
 	rm -f "$work/built" "$work"/*.deb
 	rsync -rlp --checksum --delete --exclude=/build "$scratch/source/" "$tree/"
 
-	logged "$BUILD_DIR/logs/deb-dependencies.log" "Installing what $server needs to build" \
-		apt_as_root build-dep --arch-only --build-profiles "$profiles" "$tree"
 	logged "$BUILD_DIR/logs/deb-server.log" "Building $server $server_version (a quarter of an hour the first time)" \
 		env -C "$tree" DEB_BUILD_OPTIONS="nocheck noautodbgsym" \
 		dpkg-buildpackage --build=any --no-pre-clean --no-sign --build-profiles="$profiles"
@@ -143,6 +144,8 @@ if ! download_source >"$log" 2>&1; then
 	die "no repository of this machine gives the source package of $server; check the network, add one that does, or use make server"
 fi
 prepare_source
+logged "$BUILD_DIR/logs/deb-dependencies.log" "Installing what $server needs to build" \
+	apt_as_root build-dep --arch-only --build-profiles "$profiles" "$scratch/source"
 build_server
 
 # The patch does not touch the client libraries, so those stay Debian's.

@@ -14,7 +14,7 @@ declare -A groups=(
 	[lint]="clang-tidy shellcheck libperl-critic-perl"
 	[dist]="zip"
 	[deb]="dpkg-dev patch rsync"
-	[debootstrap]="debootstrap rsync"
+	[debootstrap]="debootstrap rsync buildah"
 	[full]="patch zip unzip pgxnclient python3-venv python3-psycopg2 libxslt1.1 libxml2-dev"
 	[failover]="libncurses-dev libcurl4-openssl-dev libjson-c-dev libselinux1-dev libxslt1-dev
 		libpam0g-dev libkrb5-dev"

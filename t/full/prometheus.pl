@@ -16,6 +16,7 @@ $_->query('CREATE ROLE exporter LOGIN IN ROLE pg_monitor') for $primary, $subscr
 $cluster->ledger->start($primary);
 $cluster->every_feature_runs('to be monitored');
 $cluster->ledger->stop;
+$cluster->subscribe_under_awkward_names;
 
 my $sql_exporter_config = PostgreSQL::Test::Utils::tempdir . '/sql_exporter.yml';
 append_to_file($sql_exporter_config,
@@ -54,6 +55,7 @@ for my $name (sort keys %exporters)
 	like($pages, qr/^$_(\{.*\})? [1-9]/m, "$name: $_ has moved")
 	  for map { "headway_$_" }
 	  qw(wal_sender_early_bytes wal_receiver_early_bytes double_writes_pages_written decoding_snapshots_deferred apply_parallel_transactions);
+	is(scalar(() = $pages =~ /^headway_apply_workers\{/mg), 5, "$name: each subscription has its series, whatever its name");
 	like($pages, qr/^$_\b/m, "$name: an alert finds $_") for slurp_file('monitoring/alerts.yml') =~ /\b(headway_\w+)/g;
 }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Builds and tests the packages of "make deb" in a debootstrap of a Debian suite
-# that has PostgreSQL 18: root.sh [build]
+# Builds and tests the packages of "make deb", and the image of "make image", on a
+# debootstrap of a Debian suite that has PostgreSQL 18: root.sh [build|packages|image]
 #
 # The root that builds is kept in build/debian.  The root that tests starts bare
 # each time, so that a missing dependency shows.
@@ -8,6 +8,7 @@
 # shellcheck source=tools/common.sh
 . "$(dirname "$0")/../common.sh"
 
+[[ ${1:-} =~ ^(build|packages|image|)$ ]] || die "usage: $0 [build|packages|image]"
 "$ROOT/tools/packages.sh" debootstrap
 is_root || exec sudo --preserve-env=BUILD_DIR,JOBS "$0" "$@"
 
@@ -49,8 +50,31 @@ inside "$roots/builder" apt-get update -qq
 inside "$roots/builder" make -s -C /pg_headway deb
 [ "${1:-}" != build ] || exit 0
 
-rsync -aH --delete "$roots/bare/" "$roots/tester/"
-share_network_settings "$roots/tester"
-rsync -a --exclude=/build "$roots/builder/pg_headway" "$roots/tester/"
-inside "$roots/tester" env -C /pg_headway THROWAWAY_ROOT=1 prove --timer --verbose t/debian/packages.pl
-rm -rf "$roots/tester"
+new_tester() {
+	rsync -aH --delete "$roots/bare/" "$roots/tester/"
+	share_network_settings "$roots/tester"
+	rsync -a --exclude=/build "$roots/builder/pg_headway" "$roots/tester/"
+}
+
+in_tester() {
+	inside "$roots/tester" env -C /pg_headway THROWAWAY_ROOT=1 PERL5LIB=t/lib "$@"
+}
+
+test_packages() {
+	new_tester
+	in_tester prove --timer --verbose t/debian/packages.pl
+}
+
+# buildah runs outside the roots, and its mounts and processes end with the test.
+test_image() {
+	new_tester
+	in_tester perl -MHeadway::Debian -e 'set_up_stock(); shell("pg_ctlcluster 18 main stop")'
+	rm -rf "$roots/tester/pg_headway" "$roots/images"
+	env -C "$ROOT" "DEBIAN_ROOTS=$roots" unshare --mount --ipc --pid --fork --kill-child --mount-proc \
+		prove --timer --verbose t/debian/image.pl
+}
+
+for part in ${1:-packages image}; do
+	"test_$part"
+done
+rm -rf "$roots"/{tester,images}
