@@ -64,6 +64,28 @@ warm_up();
 	$subscriber->catch_up;
 }
 
+# Within one long step, which heeds no interrupt, the merge is both cancelled and asked to close its files.
+$subscriber->query("ALTER TABLE costly ADD CHECK (translate(repeat('x', n), repeat('y', 5000), '') <> 'y') NOT VALID");
+$subscriber->query('CREATE DATABASE dropped');
+warm_up();
+{
+	my ($user, $dropper) = map { $subscriber->background_psql('postgres') } 1 .. 2;
+	my $leader = $subscriber->query("SELECT pid FROM pg_stat_subscription WHERE worker_type = 'apply'");
+	$subscriber->send_together('UPDATE t SET value = 6 WHERE id = 1; INSERT INTO costly SELECT 20000 FROM generate_series(1, 150)');
+	$subscriber->wait_until("SELECT count(*) > 0 FROM pg_locks WHERE pid = $leader AND relation = 'costly'::regclass");
+	kill 'STOP', $leader or die "could not stop the leader: $!";
+	$user->query_until(qr/sent/, "\\echo sent\nBEGIN; LOCK costly; COMMIT;\n");
+	$dropper->query_until(qr/sent/, "\\echo sent\nDROP DATABASE dropped;\n");
+	$subscriber->wait_until("SELECT count(*) = 2 FROM pg_stat_activity WHERE wait_event IN ('relation', 'ProcSignalBarrier')");
+	kill 'CONT', $leader;
+	$subscriber->wait_until("SELECT count(*) = 0 FROM pg_database WHERE datname = 'dropped'");
+	$subscriber->wait_until('SELECT value = 6 FROM t WHERE id = 1');
+	is($subscriber->applied('retries'), 1, 'a merge that is cancelled does not keep DROP DATABASE waiting');
+	$subscriber->query("SELECT pg_terminate_backend($leader); ALTER TABLE costly DROP CONSTRAINT costly_n_check");
+	$_->quit for $user, $dropper;
+	$subscriber->catch_up;
+}
+
 # More invalidations arrive than their queue holds, and the merge is refused a catalog while it resets its caches.
 $_->query('CREATE TABLE swapped (id int)') for $publisher, $subscriber, $stock;
 $_->query('ALTER SUBSCRIPTION ' . $_->name . ' REFRESH PUBLICATION WITH (copy_data = off)') for $subscriber, $stock;

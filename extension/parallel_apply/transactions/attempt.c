@@ -88,6 +88,12 @@ recover(const Damage *damage)
 		InvalidateSystemCaches();
 	in_remote_transaction = false;
 	MemoryContextSwitchTo(ApplyMessageContext);
+
+	/*
+	 * A cancel skips the interrupts that are pending with it, such as the
+	 * barrier that DROP DATABASE waits for.  No later one need ever come.
+	 */
+	InterruptPending = true;
 	RESUME_INTERRUPTS();
 }
 
