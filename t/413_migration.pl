@@ -282,6 +282,35 @@ $publisher->set(logical_decoding_work_mem => '64kB');
 			});
 		ok($log =~ $in_file && $log !~ /ERROR|replication apply worker .* has started/, 'with a file, and no restart');
 	}
+
+	$subscriber->set('pg_headway.apply_workers' => 4);
+	$subscriber->set(temp_file_limit => '600kB');
+	$log = $subscriber->log_of(
+		sub {
+			$large->query_safe('BEGIN;' . $savepoints->($share + 5));
+			$large->query_safe("SAVEPOINT late; INSERT INTO few SELECT -3, repeat('x', 1000) FROM generate_series(1, 600)");
+			$subscriber->catch_up;
+			$large->query_safe('ROLLBACK TO late; COMMIT');
+			ends_whole('few', 'a rest that is larger than temp_file_limit');
+		});
+	ok($log =~ /with all its savepoints/ && $log !~ /ERROR/, 'goes to the worker without an error');
+	$subscriber->set(temp_file_limit => -1);
+
+	# The worker waits for a user at two rows.  Its queue holds 16 MB.
+	my @users = map { $subscriber->background_psql('postgres') } 0, 1;
+	my $sending = "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'LogicalApplySendData'";
+	$subscriber->both('CREATE TABLE bulky (id int PRIMARY KEY, body text)');
+	$publisher->query('ALTER PUBLICATION chosen ADD TABLE bulky');
+	$subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = false)');
+	$users[$_]->query_safe("BEGIN; INSERT INTO bulky VALUES (1 + 10 * $_)") for 0, 1;
+	$large->query_safe('BEGIN;' . $savepoints->($share + 5) . "INSERT INTO bulky SELECT i, repeat('x', 1000000) FROM generate_series(1, 30) i; COMMIT");
+	$subscriber->wait_until($sending);
+	my $before = $publisher->query('SELECT clock_timestamp() FROM pg_sleep(0.1)');
+	$users[0]->quit;
+	$publisher->wait_until("SELECT reply_time > '$before' FROM pg_stat_replication WHERE application_name = 'subscriber'");
+	pass('the publisher hears of a subscriber that is applying the file');
+	$users[1]->quit;
+	ends_whole('bulky', 'after that file');
 	$large->quit;
 }
 

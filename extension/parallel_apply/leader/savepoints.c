@@ -7,7 +7,8 @@
  * lock, for each one of the publisher's.  When it runs out of locks it starts
  * again, for ever.  So the leader counts them, and before the lock table is full
  * it keeps the rest of the transaction in a file.  At the commit, what has not
- * been rolled back goes to the worker as changes of the top transaction.
+ * been rolled back goes to the worker as changes of the top transaction.  A file
+ * that nears temp_file_limit goes there early, with its savepoints, as on stock.
  *
  * Reconnecting would not do.  A stock publisher then spills what it has sent
  * before, and may not report the rollback of a savepoint that it has spilled.
@@ -16,11 +17,13 @@
 
 #include "savepoints.h"
 
+#include "../transactions/progress.h"
 #include "access/twophase.h"
 #include "libpq/pqformat.h"
 #include "miscadmin.h"
 #include "storage/buffile.h"
 #include "storage/lock.h"
+#include "utils/guc.h"
 #include "utils/memutils.h"
 
 /* A place in a stream's file.  All zeros is its start. */
@@ -38,17 +41,26 @@ typedef struct Savepoint
 	Place		start;
 } Savepoint;
 
+/* What precedes a message's body in the file. */
+typedef struct Header
+{
+	LogicalRepMsgType type;
+	TransactionId subxid;
+	int			length;
+} Header;
+
 /* A streamed transaction that has begun, and not ended. */
 typedef struct Stream
 {
 	TransactionId xid;
-	bool		is_counted;		/* by the settings at its start */
+	bool		is_counted;		/* false leaves it to core */
 	TransactionId last_subxid;
 	HTAB	   *savepoints;		/* NULL until it has one */
 	int64		locks;			/* also of those rolled back, which stay open */
 
 	BufFile    *file;			/* NULL while its changes go to the worker */
 	int64		messages;		/* in it, up to where it is written next */
+	int64		bytes;			/* ever written to it */
 } Stream;
 
 static List *streams = NIL;
@@ -155,19 +167,83 @@ names_subtransaction(LogicalRepMsgType type)
 	return is_row_change(type) || type == LOGICAL_REP_MSG_TRUNCATE || type == LOGICAL_REP_MSG_RELATION || type == LOGICAL_REP_MSG_TYPE;
 }
 
-/* Sees such a message, whose cursor is past its type.  Returns whether it has gone to the file. */
-static bool
-take_change(Stream *stream, LogicalRepMsgType type, StringInfoData body)
+/* Begins a message with the header of another, since core's worker expects one. */
+static void
+begin_message(StringInfo message, const StringInfoData *other)
 {
-	int			length;
+	MemoryContextSwitchTo(ApplyMessageContext);
+	initStringInfo(message);
+	appendBinaryStringInfo(message, other->data, other->cursor);
+	message->cursor = other->cursor;
+}
 
-	note_savepoint(stream, pq_getmsgint(&body, sizeof(TransactionId)));
+/* Within a block, gives core the file's changes ahead of the next message, and closes the file. */
+static void
+send_file(Stream *stream, const StringInfoData *next, bool keeps_savepoints)
+{
+	int64		count = stream->messages;
+	Place		start = {0};
+
+	seek_file(stream, start);
+	for (int64 i = 0; i < count; i++)
+	{
+		StringInfoData message;
+		Header		header;
+
+		BufFileReadExact(stream->file, &header, sizeof(header));
+		begin_message(&message, next);
+		pq_sendbyte(&message, (uint8) header.type);
+		pq_sendint32(&message, keeps_savepoints ? header.subxid : stream->xid);
+		enlargeStringInfo(&message, header.length);
+		BufFileReadExact(stream->file, message.data + message.len, header.length);
+		message.len += header.length;
+		record_dispatch(message);
+		progress_report_if_due(true);
+	}
+	BufFileClose(stream->file);
+	stream->file = NULL;
+	stream->bytes = 0;
+}
+
+/* Returns whether the files leave room under temp_file_limit for the copy that core makes if its worker is slow. */
+static bool
+files_fit(void)
+{
+	int64		bytes = 0;
+
+	if (temp_file_limit < 0)
+		return true;
+	foreach_ptr(Stream, stream, streams)
+		bytes += stream->bytes;
+	return bytes <= (int64) temp_file_limit * 1024 / 2;
+}
+
+/* Sees a message that names its subtransaction.  Returns whether it has gone to the file. */
+static bool
+take_change(Stream *stream, const StringInfoData *message)
+{
+	StringInfoData body = *message;
+	Header		header;
+
+	header.type = pq_getmsgbyte(&body);
+	header.subxid = pq_getmsgint(&body, sizeof(TransactionId));
+	header.length = body.len - body.cursor;
+	note_savepoint(stream, header.subxid);
 	if (stream->file == NULL)
 		return false;
-	length = body.len - body.cursor;
-	BufFileWrite(stream->file, &type, sizeof(type));
-	BufFileWrite(stream->file, &length, sizeof(length));
-	BufFileWrite(stream->file, body.data + body.cursor, length);
+
+	stream->bytes += sizeof(header) + header.length;
+	if (!files_fit())
+	{
+		ereport(LOG,
+				errmsg("logical replication worker for subscription \"%s\" will apply remote transaction %u with all its savepoints, because its file would take more than half of \"temp_file_limit\"",
+					   MySubscription->name, stream->xid));
+		send_file(stream, message, true);
+		stream->is_counted = false;
+		return false;
+	}
+	BufFileWrite(stream->file, &header, sizeof(header));
+	BufFileWrite(stream->file, body.data + body.cursor, header.length);
 	stream->messages++;
 	return true;
 }
@@ -187,48 +263,7 @@ roll_back(Stream *stream, TransactionId subxid)
 	return !savepoint->is_in_worker;
 }
 
-/* Begins a message with the header of another, since core's worker expects one. */
-static void
-begin_message(StringInfo message, const StringInfoData *other)
-{
-	MemoryContextSwitchTo(ApplyMessageContext);
-	initStringInfo(message);
-	appendBinaryStringInfo(message, other->data, other->cursor);
-	message->cursor = other->cursor;
-}
-
-/* Gives core the file as one more block, ahead of the message that ends the transaction. */
-static void
-send_file(Stream *stream, const StringInfoData *end)
-{
-	int64		count = stream->messages;
-	Place		start = {0};
-	StringInfoData message;
-
-	seek_file(stream, start);
-	begin_message(&message, end);
-	logicalrep_write_stream_start(&message, stream->xid, false);
-	record_dispatch(message);
-	for (int64 i = 0; i < count; i++)
-	{
-		LogicalRepMsgType type;
-		int			length;
-
-		BufFileReadExact(stream->file, &type, sizeof(type));
-		BufFileReadExact(stream->file, &length, sizeof(length));
-		begin_message(&message, end);
-		pq_sendbyte(&message, (uint8) type);
-		pq_sendint32(&message, stream->xid);
-		enlargeStringInfo(&message, length);
-		BufFileReadExact(stream->file, message.data + message.len, length);
-		message.len += length;
-		record_dispatch(message);
-	}
-	begin_message(&message, end);
-	logicalrep_write_stream_stop(&message);
-	record_dispatch(message);
-}
-
+/* Gives core the stream's file, if any, as one more block ahead of the message that ends it. */
 static void
 finish_stream(TransactionId xid, const StringInfoData *end)
 {
@@ -237,7 +272,17 @@ finish_stream(TransactionId xid, const StringInfoData *end)
 	if (stream == NULL)
 		return;
 	if (stream->file != NULL)
-		send_file(stream, end);
+	{
+		StringInfoData message;
+
+		begin_message(&message, end);
+		logicalrep_write_stream_start(&message, xid, false);
+		record_dispatch(message);
+		send_file(stream, end, false);
+		begin_message(&message, end);
+		logicalrep_write_stream_stop(&message);
+		record_dispatch(message);
+	}
 	forget_stream(stream);
 }
 
@@ -252,7 +297,7 @@ savepoints_take_message(StringInfoData message)
 	LogicalRepMsgType type = pq_getmsgbyte(&body);
 
 	if (block_stream != NULL && block_stream->is_counted && names_subtransaction(type))
-		return take_change(block_stream, type, body);
+		return take_change(block_stream, &message);
 	if (type == LOGICAL_REP_MSG_STREAM_START)
 	{
 		bool		is_first;
