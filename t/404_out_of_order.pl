@@ -8,7 +8,7 @@ use Headway::Wait;
 use IO::Socket::INET;
 use Test::More;
 
-my $publisher = Headway::Subscriber->new_publisher('publisher');
+my $publisher = Headway::Subscriber->new_publisher('publisher', stock => 1);
 my $subscriber = Headway::Subscriber->launch('subscriber', $publisher, 'pg_headway.preserve_commit_order' => 'off');
 
 # Without a key, a second application would go unnoticed by all but the count.
@@ -210,6 +210,41 @@ my $offset = -s $subscriber->logfile;
 $subscriber->start;
 $subscriber->wait_for_log(qr/will restart to resume streaming/, $offset);
 ends_equal('also for a transaction that would now be streamed');
+
+# A stock publisher may omit the rollback of a savepoint that was written before the position at which a stream starts.
+for my $shift ('0 ms', '1 ms')
+{
+	make_gap();
+	crash();
+	my $large = $publisher->background_psql('postgres');
+	my $rows = "INSERT INTO log SELECT 'undone' FROM generate_series(1, %d);";
+	$large->query_safe(sprintf "BEGIN; INSERT INTO log VALUES ('kept'); SAVEPOINT a; $rows SAVEPOINT b; $rows", 10000, 3000);
+	my $written = $publisher->query("SELECT pg_logical_emit_message(false, '', '', true)");
+
+	$subscriber->configure(max_logical_replication_workers => 0);
+	$subscriber->start;
+	as_table("UPDATE headway.applied_ahead SET commit_time = commit_time + '$shift'");
+	$subscriber->query("DELETE FROM log WHERE what = 'ahead'") if $shift ne '0 ms';
+	$subscriber->query("ALTER SUBSCRIPTION subscriber $_") for 'DISABLE', 'SET (synchronous_commit = on)';
+	$subscriber->configure(max_logical_replication_workers => 4);
+	$subscriber->restart;
+
+	# The leader finds a keepalive from beyond the savepoint right behind the gap.
+	my $user = $subscriber->background_psql('postgres');
+	$user->query_safe('BEGIN; LOCK log');
+	$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
+	$publisher->wait_until(
+		"SELECT sent_lsn >= '$written' AND wait_event = 'WalSenderWaitForWal' FROM pg_stat_replication JOIN pg_stat_activity USING (pid)");
+	$offset = -s $subscriber->logfile;
+	$user->quit;
+	$subscriber->wait_for_log(qr/will restart to resume streaming.*has started/s, $offset);
+	$large->query_safe(sprintf $rows, 3000);
+	$subscriber->catch_up;
+	$large->query_safe('ROLLBACK TO a; COMMIT');
+	$large->quit;
+	ends_equal("that restart loses no rollback of a savepoint, with a record that is $shift off");
+	$subscriber->backlog(sub { $subscriber->query('ALTER SUBSCRIPTION subscriber SET (synchronous_commit = off)') });
+}
 
 $subscriber->prime;
 $subscriber->hold_at_gate('SELECT');

@@ -6,6 +6,12 @@
  * something after it is.  After a crash the publisher sends everything from
  * the first gap on.  Every new leader therefore reads the records beyond the
  * origin, whatever its settings, and skips the transactions that they name.
+ *
+ * It may have to reconnect after the last of them.  A stock publisher spills
+ * all before the position at which a stream starts, and may not report the
+ * rollback of a savepoint that it has spilled.  So neither the origin nor the
+ * slot may pass that transaction first: the new stream then starts where
+ * stock's would, had stock applied it before the crash.
  */
 #include "postgres.h"
 
@@ -107,6 +113,8 @@ gaps_load(WalRcvStreamOptions *options, const char *system_identifier)
 	/* A streamed transaction could not be recognised before it was applied. */
 	gaps.must_restart = options->proto.logical.streaming_str != NULL || MySubscription->twophasestate == LOGICALREP_TWOPHASE_STATE_PENDING;
 	options->proto.logical.streaming_str = NULL;
+	if (gaps.must_restart)
+		progress_cap_feedback(gaps.end);
 }
 
 /* Notes that the origin is passing a transaction with a record. */
@@ -198,7 +206,11 @@ gaps_swallow(StringInfoData message)
 	}
 	else if (type == LOGICAL_REP_MSG_COMMIT && gaps.swallowing)
 	{
+		LogicalRepCommitData commit;
+
+		logicalrep_read_commit(&message, &commit);
 		gaps.swallowing = false;
+		gaps_close_if_passed(commit.end_lsn);
 		return true;
 	}
 	else if (type == LOGICAL_REP_MSG_COMMIT_PREPARED)

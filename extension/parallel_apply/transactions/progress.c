@@ -36,6 +36,7 @@ static struct
 	XLogRecPtr	keepalive;
 	XLogRecPtr	applied;		/* all before it has committed here */
 	XLogRecPtr	confirmed;		/* and is as durable as on stock */
+	XLogRecPtr	cap;			/* of the feedback, if valid */
 
 	XLogRecPtr	applied_local;	/* where those commits end in our WAL */
 	bool		flush_owed;
@@ -61,6 +62,8 @@ static void
 limit_feedback(void)
 {
 	apply_feedback_limit = is_behind() ? progress.confirmed : PG_UINT64_MAX;
+	if (!XLogRecPtrIsInvalid(progress.cap))
+		apply_feedback_limit = Min(apply_feedback_limit, progress.cap);
 }
 
 /* Moves the confirmed position as far as it may go, and shows it. */
@@ -100,6 +103,14 @@ progress_start(XLogRecPtr position, bool publisher_awaits_flush)
 	progress.origin = replorigin_session_origin;
 	progress.applied = progress.confirmed = position;
 	before_shmem_exit(flush_at_exit, 0);
+}
+
+/* Keeps this leader from ever acknowledging more than position. */
+void
+progress_cap_feedback(XLogRecPtr position)
+{
+	progress.cap = position;
+	limit_feedback();
 }
 
 /*

@@ -8,6 +8,7 @@
 #include "../parallel_apply.h"
 
 /* For the hooks. */
+extern void progress_cap_feedback(XLogRecPtr position);
 extern XLogRecPtr progress_heard(XLogRecPtr position, bool is_keepalive);
 
 /* In the leader. */
