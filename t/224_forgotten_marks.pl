@@ -70,4 +70,58 @@ subtest 'a page is all-visible by a record that was lost' => sub {
 	is($first->query("SELECT * FROM $_"), 1, "a row that was $_ and rolled back is gone") for qw(inserted copied);
 };
 
+for my $way ('in a copy', 'after a copy that is then trimmed')
+{
+	subtest "a standby writes an all-visible flag $way" => sub {
+		my $trimmed = $way =~ /trimmed/ ? 1 : 0;
+		my $primary = Headway::DoubleWriter->launch(
+			"vacuumed_$trimmed",
+			init => { no_data_checksums => 1 },
+			wal_log_hints => 'off',
+			max_prepared_transactions => 1,
+			bgwriter_lru_maxpages => 0,
+			shared_buffers => '32MB',
+			'pg_headway.double_write_log_size' => '1MB',
+			'pg_headway.double_write_compression' => 'off');
+		$primary->query(
+			'CREATE TABLE t AS SELECT 1 AS n; VACUUM t;
+			CREATE TABLE filler WITH (fillfactor = 90) AS SELECT generate_series(1, 50000) AS n');
+		my $standby = $primary->new_standby("stopped_$trimmed");
+		$standby->start;
+		$primary->wait_until('SHOW full_page_writes', 'off');
+		$standby->restartpoint_after($primary);
+
+		my $write_out = sub {
+			$primary->wait_for_catchup($standby);
+			$standby->query(
+				"SELECT pg_buffercache_evict(bufferid) FROM pg_buffercache
+				WHERE relfilenode = pg_relation_filenode('$_[0]') AND relforknumber = 0");
+			$standby->wait_until('SELECT pages_staged = 0 FROM headway.double_writes');
+		};
+
+		# Writing the comment's page takes minRecoveryPoint past every change to a row.
+		$primary->query(
+			"DELETE FROM filler WHERE n % 100 = 0; BEGIN; INSERT INTO t VALUES (2); PREPARE TRANSACTION 'open';
+			COMMENT ON TABLE t IS 'changed'");
+		$write_out->($_) for 'pg_description', $trimmed ? 't' : ();
+		$primary->query("SELECT pg_create_restore_point('open'); COMMIT PREPARED 'open'; VACUUM t; SELECT pg_switch_wal()");
+		$write_out->('t');
+		if ($trimmed)
+		{
+			my $trims = $standby->double_writes('log_trims');
+			$write_out->('filler');
+			$standby->wait_until("SELECT log_trims > $trims FROM headway.double_writes");
+		}
+		$standby->stop('immediate');
+
+		$standby->configure(recovery_target_name => 'open', recovery_target_action => 'promote');
+		like($standby->refusal, qr/stop point is before consistent/, 'it cannot be opened at a time when the row was uncommitted');
+		$standby->configure(recovery_target_name => '');
+		$standby->start;
+		$primary->wait_for_catchup($standby);
+		is($standby->query('SELECT count(*) FROM t'), 2, 'it goes on without that target');
+		$_->stop for $standby, $primary;
+	};
+}
+
 done_testing();

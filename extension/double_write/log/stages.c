@@ -243,6 +243,18 @@ write_batch(const LogRing *ring, XLogRecPtr newest_lsn, int elevel)
 	return true;
 }
 
+/*
+ * Without checksums, replay marks a page as all-visible and leaves its LSN.  An
+ * image would wipe that flag if recovery began again and stopped at an earlier
+ * target.  Before the flag becomes one that repair keeps, rule such targets out.
+ */
+static void
+bind_recovery_to_flags(void)
+{
+	if (!recovery_is_over() && !XLogHintBitIsNeeded())
+		XLogFlush(GetCurrentReplayRecPtr(NULL));
+}
+
 /* Logs these staged pages as one batch, and returns its size; or 0 after a failure. */
 static size_t
 log_pages(const uint64 *numbers, int count, int elevel)
@@ -251,6 +263,7 @@ log_pages(const uint64 *numbers, int count, int elevel)
 	Milestone  *milestone = &stages->milestones[head / stages->marker.map.chunk_size % MAX_CHUNKS];
 	XLogRecPtr	reached = wal_position();
 	XLogRecPtr	newest = stages->newest_lsn;
+	bool		has_flags = false;
 	LogRing		ring;
 
 	if (!log_file_open(&ring, &log_file_kind, &stages->marker, O_WRONLY, elevel))
@@ -263,11 +276,14 @@ log_pages(const uint64 *numbers, int count, int elevel)
 
 		add_to_batch(i, copy, page);
 		stages->newest_as_of = Max(stages->newest_as_of, copy->as_of);
+		has_flags |= PageIsAllVisible(page);
 
 		/* A page from a base backup can be ahead of replay. */
 		if (PageGetLSN(page) <= reached)
 			newest = Max(newest, PageGetLSN(page));
 	}
+	if (has_flags)
+		bind_recovery_to_flags();
 	if (!write_batch(&ring, newest, elevel))
 		return 0;
 	log_file_close(&ring);
@@ -429,12 +445,13 @@ finish_covered_writes(int elevel)
 	return true;
 }
 
-/* Before a copy goes early: repair will no longer wipe its page's dead marks, so their causes must last. */
+/* Before a copy goes early: repair will no longer wipe its page's unlogged marks, so their causes must last. */
 static void
 flush_wal(void)
 {
 	if (!RecoveryInProgress())
 		XLogFlush(GetXLogInsertEndRecPtr());
+	bind_recovery_to_flags();
 }
 
 /* Frees the log up to the given position.  The caller holds the trim lock. */
