@@ -281,4 +281,27 @@ for my $how ('stays connected', 'loses its primary')
 	$_->stop('immediate') for $keeper, $held;
 }
 
+{
+	my ($stopping, $quorum) = Headway::EarlySender->launch_cluster(1, 'pg_headway.hold_async_senders' => 'on');
+	$stopping->query("SELECT pg_create_logical_replication_slot('streamed', 'test_decoding')");
+	my $reader = IPC::Run::start(
+		[ qw(pg_recvlogical --start --no-loop --slot=streamed -F 1 -s 1 -f), $decoded, '-d', $stopping->connstr('postgres') ]);
+	$stopping->wait_until('SELECT active FROM pg_replication_slots');
+	my $sender = $stopping->query('SELECT active_pid FROM pg_replication_slots');
+	$quorum->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
+	$stopping->query("SET synchronous_commit = local; INSERT INTO t VALUES ('reloaded')");
+	$stopping->query("ALTER SYSTEM SET synchronous_standby_names = ''");
+	system_or_bail(qw(pg_ctl stop -W -s -D), $stopping->data_dir);
+	$stopping->wait_for_log(qr/LOG:  shutting down/);
+
+	# No session can connect now.  The wait for the quorum shows in its many short sleeps.
+	my $sleeps = sub { (slurp_file("/proc/$sender/status") =~ /^voluntary_ctxt_switches:\s*(\d+)/m)[0] };
+	my $before = $sleeps->();
+	wait_for('the wait for the quorum', sub { $sleeps->() > $before + 100 });
+	kill 'HUP', $sender;
+	$reader->finish;
+	like(slurp_file($decoded), qr/reloaded/, 'a reload that takes the quorum away releases a client that waits for it at a stop');
+	$_->kill_all for $quorum, $stopping;
+}
+
 done_testing();

@@ -62,10 +62,11 @@ connected_candidates(void)
 	return candidates;
 }
 
+/* Any reload may take the quorum away.  It then lacks nobody. */
 bool
 quorum_is_connected(void)
 {
-	return connected_candidates() >= SyncRepConfig->num_sync;
+	return !quorum_is_defined() || connected_candidates() >= SyncRepConfig->num_sync;
 }
 
 static TimestampTz
@@ -74,6 +75,7 @@ end_of_patience(void)
 	return TimestampTzPlusMilliseconds(GetCurrentTimestamp(), PATIENCE_MS);
 }
 
+/* Reloads the settings, so the caller must ask again whether the hold applies. */
 static void
 nap(uint32 wait_event)
 {
@@ -141,6 +143,14 @@ hold_applies_to_sender(bool stopping)
 	return hold_is_on() && !(stopping && MyWalSnd->kind == REPLICATION_KIND_PHYSICAL) && !quorum_waits_for_me();
 }
 
+/* Core does not set the priority after a reload in nap(). */
+static bool
+is_still_held(void)
+{
+	hold_refresh_priority();
+	return hold_applies_to_sender(false);
+}
+
 /* Says once that a client stands still, and again only after the quorum has been back. */
 static void
 log_absent_quorum(bool is_waiting)
@@ -186,14 +196,14 @@ hold_cap_position(XLogRecPtr reported)
 void
 hold_await_quorum_for_query(XLogRecPtr wanted)
 {
-	while (hold_applies_to_sender(false) && quorum_flushed() < wanted)
+	while (is_still_held() && quorum_flushed() < wanted)
 	{
 		give_way_in_sender(true);
 		nap(decoding_wait_event);
 	}
 }
 
-/* At shutdown: gives a connected quorum a moment to flush all WAL. */
+/* In a logical walsender at shutdown: if it is held, gives a connected quorum a moment to flush all WAL. */
 void
 hold_await_quorum_for_stop(XLogRecPtr flushed)
 {
@@ -201,7 +211,7 @@ hold_await_quorum_for_stop(XLogRecPtr flushed)
 
 	if (deadline == 0)
 		deadline = end_of_patience();
-	while (hold_is_on() && quorum_flushed() < flushed && quorum_is_connected() && GetCurrentTimestamp() < deadline)
+	while (is_still_held() && quorum_flushed() < flushed && quorum_is_connected() && GetCurrentTimestamp() < deadline)
 		nap(shutdown_wait_event);
 }
 

@@ -263,12 +263,12 @@ plan_logical(XLogRecPtr wanted, XLogRecPtr flushed, bool stopping)
 	XLogRecPtr	limit;
 
 	table_sync_note_stream();
+	if (stopping)
+		hold_await_quorum_for_stop(flushed);
 	hold_refresh_priority();
 	held = hold_applies_to_sender(stopping);
 	enter_state(self, held ? SENDER_HELD : SENDER_PLAIN);
 	table_sync_note_verdict(held, flushed);
-	if (held && stopping)
-		hold_await_quorum_for_stop(flushed);
 	limit = held ? hold_back(flushed) : Min(flushed, limit_of_cascades());
 
 	/* A confirmation wakes only physical walsenders. */
