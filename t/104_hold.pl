@@ -282,6 +282,29 @@ for my $how ('stays connected', 'loses its primary')
 }
 
 {
+	# With an archive, a promotion renames the old timeline's last segment.
+	my ($old, $promoted, $held) = Headway::EarlySender->launch_cluster(2,
+		'pg_headway.hold_async_senders' => 'on', archive_mode => 'on', archive_command => 'true');
+	$_->stop for $old, $held;
+	$promoted->set(synchronous_standby_names => 'absent', wal_keep_size => 0);
+	$promoted->promote;
+	$promoted->query('CHECKPOINT');
+	follow($held, $promoted);
+	$held->start;
+	$promoted->wait_until('SELECT count(*) = 1 FROM headway.wal_senders WHERE waiting_for_quorum');
+	$promoted->query("SET synchronous_commit = local; INSERT INTO t VALUES ('withheld'); SELECT pg_switch_wal()") for 1 .. 3;
+	$promoted->query("SELECT pg_logical_emit_message(false, '', '', true)");
+	wait_for('the note of what is withheld', sub { -e $promoted->state_file('withheld') });
+	$held->stop;
+	$promoted->query('CHECKPOINT') for 1, 2;
+	$promoted->set(synchronous_standby_names => '');
+	$held->start;
+	$held->wait_until('SELECT count(*) FROM t', 3);
+	pass('after a failover it keeps the new timeline for a standby that is held before the fork');
+	$_->stop('immediate') for $promoted, $held;
+}
+
+{
 	my ($stopping, $quorum) = Headway::EarlySender->launch_cluster(1, 'pg_headway.hold_async_senders' => 'on');
 	$stopping->query("SELECT pg_create_logical_replication_slot('streamed', 'test_decoding')");
 	my $reader = IPC::Run::start(

@@ -49,7 +49,7 @@ extern void give_way_in_sender(bool is_waiting);
 /* withheld.c: keeps the WAL that clients without a slot have yet to get */
 extern void withheld_init(void);
 extern XLogRecPtr quorum_flushed(void);
-extern void withheld_note(XLogRecPtr from, XLogRecPtr upto, TimeLineID timeline);
+extern void withheld_note(XLogRecPtr from);
 extern XLogRecPtr withheld_oldest_needed(XLogRecPtr by_slots, XLogRecPtr end);
 
 #endif							/* EARLY_SEND_HOLD_H */

@@ -13,6 +13,7 @@
 
 #include "headway.h"
 
+#include "access/timeline.h"
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "hold.h"
@@ -68,28 +69,35 @@ is_over(const Withheld *stretch, XLogRecPtr horizon)
 
 /* Stock turns such a client away at once.  Noting its lag would keep as much WAL, for nobody. */
 static void
-refuse_if_removed(XLogRecPtr position, TimeLineID timeline)
+refuse_if_removed(XLogSegNo segment)
 {
+	List	   *history = readTimeLineHistory(GetWALInsertionTimeLine());
 	char		path[MAXPGPATH];
 
-	XLogFilePath(path, timeline, position / wal_segment_size, wal_segment_size);
+	/* A segment with a fork is read from the later timeline's file. */
+	XLogFilePath(path, tliOfPointInHistory((segment + 1) * wal_segment_size - 1, history), segment, wal_segment_size);
+	list_free_deep(history);
 	if (access(path, F_OK) != 0 && errno == ENOENT)
 		ereport(ERROR,
 				errcode_for_file_access(),
 				errmsg("requested WAL segment %s has already been removed", last_dir_separator(path) + 1));
 }
 
-/* In a held physical walsender without a slot, which has sent all that it may. */
+/*
+ * In a held physical walsender without a slot, which has sent all that it may.
+ * If it is on an earlier timeline, all WAL of the later ones is withheld too.
+ */
 void
-withheld_note(XLogRecPtr from, XLogRecPtr upto, TimeLineID timeline)
+withheld_note(XLogRecPtr from)
 {
+	XLogRecPtr	upto = GetFlushRecPtr(NULL);
 	Withheld	stretch = {from, upto};
 	XLogRecPtr	horizon;
 
 	/* Core removes whole segments, and never the current one. */
 	if (from / wal_segment_size >= upto / wal_segment_size)
 		return;
-	refuse_if_removed(from, timeline);
+	refuse_if_removed(from / wal_segment_size);
 	horizon = stock_horizon(upto);
 
 	LWLockAcquire(withheld_lock, LW_EXCLUSIVE);

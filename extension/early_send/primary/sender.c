@@ -225,8 +225,8 @@ plan_physical(XLogRecPtr sent, XLogRecPtr flushed, TimeLineID timeline, bool his
 	{
 		enter_state(self, SENDER_HELD);
 		limit = hold_back(flushed);
-		if (sent >= limit && MyReplicationSlot == NULL)
-			withheld_note(sent, flushed, timeline);
+		if (sent >= limit && sent < flushed && MyReplicationSlot == NULL)
+			withheld_note(sent);
 	}
 	else if (could_send_early && is_candidate && (client.status.flags & STATUS_READY) && !stopping &&
 			 (sent >= flushed || MyWalSnd->state == WALSNDSTATE_STREAMING))
