@@ -70,12 +70,19 @@ subtest 'a page is all-visible by a record that was lost' => sub {
 	is($first->query("SELECT * FROM $_"), 1, "a row that was $_ and rolled back is gone") for qw(inserted copied);
 };
 
-for my $way ('in a copy', 'after a copy that is then trimmed')
+my $run = 0;
+for my $case (
+	[ 'an all-visible flag in a copy', 'COMMIT', 0 ],
+	[ 'an all-visible flag after a copy that is then trimmed', 'COMMIT', 1 ],
+	[ 'a hint that a prepared transaction was rolled back', 'ROLLBACK', 0 ])
 {
-	subtest "a standby writes an all-visible flag $way" => sub {
-		my $trimmed = $way =~ /trimmed/ ? 1 : 0;
+	my ($mark, $end, $trimmed) = @$case;
+	my $commits = $end eq 'COMMIT';
+
+	$run++;
+	subtest "a standby writes $mark" => sub {
 		my $primary = Headway::DoubleWriter->launch(
-			"vacuumed_$trimmed",
+			"marker_$run",
 			init => { no_data_checksums => 1 },
 			wal_log_hints => 'off',
 			max_prepared_transactions => 1,
@@ -86,7 +93,7 @@ for my $way ('in a copy', 'after a copy that is then trimmed')
 		$primary->query(
 			'CREATE TABLE t AS SELECT 1 AS n; VACUUM t;
 			CREATE TABLE filler WITH (fillfactor = 90) AS SELECT generate_series(1, 50000) AS n');
-		my $standby = $primary->new_standby("stopped_$trimmed");
+		my $standby = $primary->new_standby("stopped_$run");
 		$standby->start;
 		$primary->wait_until('SHOW full_page_writes', 'off');
 		$standby->restartpoint_after($primary);
@@ -104,7 +111,10 @@ for my $way ('in a copy', 'after a copy that is then trimmed')
 			"DELETE FROM filler WHERE n % 100 = 0; BEGIN; INSERT INTO t VALUES (2); PREPARE TRANSACTION 'open';
 			COMMENT ON TABLE t IS 'changed'");
 		$write_out->($_) for 'pg_description', $trimmed ? 't' : ();
-		$primary->query("SELECT pg_create_restore_point('open'); COMMIT PREPARED 'open'; VACUUM t; SELECT pg_switch_wal()");
+		$primary->query("SELECT pg_create_restore_point('open'); $end PREPARED 'open'");
+		$primary->query('VACUUM t; SELECT pg_switch_wal()') if $commits;
+		$primary->wait_for_catchup($standby);
+		$standby->query('SELECT * FROM t');
 		$write_out->('t');
 		if ($trimmed)
 		{
@@ -115,11 +125,11 @@ for my $way ('in a copy', 'after a copy that is then trimmed')
 		$standby->stop('immediate');
 
 		$standby->configure(recovery_target_name => 'open', recovery_target_action => 'promote');
-		like($standby->refusal, qr/stop point is before consistent/, 'it cannot be opened at a time when the row was uncommitted');
+		like($standby->refusal, qr/stop point is before consistent/, 'it cannot be opened at a time when the transaction was open');
 		$standby->configure(recovery_target_name => '');
 		$standby->start;
 		$primary->wait_for_catchup($standby);
-		is($standby->query('SELECT count(*) FROM t'), 2, 'it goes on without that target');
+		is($standby->query('SELECT count(*) FROM t'), $commits ? 2 : 1, 'it goes on without that target');
 		$_->stop for $standby, $primary;
 	};
 }

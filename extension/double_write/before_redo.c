@@ -8,6 +8,7 @@
 #include "headway.h"
 
 #include "access/heapam_xlog.h"
+#include "access/xact.h"
 #include "access/xlogutils.h"
 #include "miscadmin.h"
 #include "modes.h"
@@ -85,6 +86,19 @@ await_protection(void)
 	}
 }
 
+/*
+ * Without checksums, a query can write a hint that a transaction has aborted, and
+ * repair keeps it.  At an earlier recovery target that still holds, unless the
+ * transaction is prepared there and can yet commit.  So rule such targets out.
+ */
+static void
+bind_recovery_to_rollback(XLogReaderState *record)
+{
+	if (XLogRecGetRmid(record) == RM_XACT_ID && (XLogRecGetInfo(record) & XLOG_XACT_OPMASK) == XLOG_XACT_ABORT_PREPARED &&
+		log_is_in_use() && !XLogHintBitIsNeeded())
+		XLogFlush(record->EndRecPtr);
+}
+
 /* Does what must come before the record's replay, and returns whether to replay it. */
 bool
 before_redo(XLogReaderState *record)
@@ -105,6 +119,7 @@ before_redo(XLogReaderState *record)
 		if (XLogRecHasAnyBlockRefs(record) && !log_is_in_use())
 			await_protection();
 	}
+	bind_recovery_to_rollback(record);
 	drops_prepare_replay(record);
 	return doomed_blocks_prepare_replay(record) && wanted;
 }
