@@ -134,4 +134,38 @@ for my $case (
 	};
 }
 
+subtest 'a standby writes a hint that a promotion ended a transaction' => sub {
+	my $primary = Headway::DoubleWriter->launch(
+		'deposed',
+		init => { no_data_checksums => 1 },
+		wal_log_hints => 'off',
+		bgwriter_lru_maxpages => 0,
+		shared_buffers => '32MB');
+	$primary->query('CREATE TABLE t AS SELECT 1 AS n');
+	my $heir = $primary->new_standby('heir');
+	$heir->start;
+	my $standby = $heir->new_standby('follower');
+	$standby->start;
+	$primary->wait_until('SHOW full_page_writes', 'off');
+
+	my $session = $primary->background_psql('postgres');
+	$session->query_safe('CHECKPOINT; BEGIN; INSERT INTO t VALUES (2)');
+	$primary->query('CREATE TABLE before_promotion ()');
+	$standby->wait_until("SELECT to_regclass('before_promotion') IS NOT NULL");
+	$standby->query("SELECT pg_buffercache_evict(bufferid) FROM pg_buffercache WHERE relfilenode = pg_relation_filenode('pg_class')");
+	$heir->promote;
+	$session->query_safe('COMMIT');
+	$session->quit;
+	$heir->query('CHECKPOINT');
+	$heir->wait_for_catchup($standby);
+	$standby->query('SELECT * FROM t');
+	$standby->query("SELECT pg_buffercache_evict(bufferid) FROM pg_buffercache WHERE relfilenode = pg_relation_filenode('t')");
+	$standby->wait_until('SELECT pages_staged = 0 FROM headway.double_writes');
+	$standby->stop('immediate');
+
+	$standby->configure(recovery_target_timeline => 1, primary_conninfo => '');
+	like($standby->refusal, qr/does not contain minimum recovery point/, 'it cannot go back to the timeline on which that commits');
+	$_->stop for $heir, $primary;
+};
+
 done_testing();

@@ -86,17 +86,17 @@ await_protection(void)
 	}
 }
 
-/*
- * Without checksums, a query can write a hint that a transaction has aborted, and
- * repair keeps it.  At an earlier recovery target that still holds, unless the
- * transaction is prepared there and can yet commit.  So rule such targets out.
- */
-static void
-bind_recovery_to_rollback(XLogReaderState *record)
+/* Whether the record aborts a transaction that could have committed, had recovery gone another way. */
+static bool
+aborts_what_could_commit(XLogReaderState *record)
 {
-	if (XLogRecGetRmid(record) == RM_XACT_ID && (XLogRecGetInfo(record) & XLOG_XACT_OPMASK) == XLOG_XACT_ABORT_PREPARED &&
-		log_is_in_use() && !XLogHintBitIsNeeded())
-		XLogFlush(record->EndRecPtr);
+	uint8		info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
+
+	if (XLogRecGetRmid(record) == RM_XACT_ID)
+		return (info & XLOG_XACT_OPMASK) == XLOG_XACT_ABORT_PREPARED;
+
+	/* Either record can begin a timeline. */
+	return XLogRecGetRmid(record) == RM_XLOG_ID && (info == XLOG_END_OF_RECOVERY || info == XLOG_CHECKPOINT_SHUTDOWN);
 }
 
 /* Does what must come before the record's replay, and returns whether to replay it. */
@@ -119,7 +119,13 @@ before_redo(XLogReaderState *record)
 		if (XLogRecHasAnyBlockRefs(record) && !log_is_in_use())
 			await_protection();
 	}
-	bind_recovery_to_rollback(record);
+
+	/*
+	 * Without checksums a query can write the hint of an abort, and repair
+	 * keeps it.  So no later start may stop short of this record.
+	 */
+	if (aborts_what_could_commit(record) && log_is_in_use() && !XLogHintBitIsNeeded())
+		XLogFlush(record->EndRecPtr);
 	drops_prepare_replay(record);
 	return doomed_blocks_prepare_replay(record) && wanted;
 }
