@@ -54,6 +54,13 @@ is($subscriber->query("SELECT count(DISTINCT xmin::text) FROM (SELECT xmin FROM 
 	3, "a transaction that runs a user's function shares no local one");
 is($subscriber->applied('retries'), 0, 'which is known beforehand');
 
+$subscriber->set(transaction_timeout => '1900ms');
+warm_up();
+$subscriber->send_together('UPDATE t SET value = 7 WHERE id = 1; UPDATE t SET value = 7 WHERE id = 2');
+$subscriber->catch_up;
+is($subscriber->query('SELECT count(DISTINCT xmin::text) FROM t WHERE value = 7'), 2, 'transactions do not share a short transaction_timeout');
+$subscriber->set(transaction_timeout => 0);
+
 warm_up();
 {
 	$subscriber->send_together('UPDATE t SET value = 3 WHERE id = 1; INSERT INTO costly SELECT 32000 FROM generate_series(1, 150)');

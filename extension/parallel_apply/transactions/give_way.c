@@ -19,9 +19,6 @@
 
 #define TICK_MS			10
 
-/* Finished transactions stay out of sight for no longer than this, even if nobody waits. */
-#define LONGEST_HOLD_MS	1000
-
 #define MAX_TABLES		256
 
 /* The timer's handler reads and writes this. */

@@ -10,11 +10,13 @@
 #include "../apply_stats.h"
 #include "access/xact.h"
 #include "access/xlog.h"
+#include "give_way.h"
 #include "inline.h"
 #include "libpq/pqformat.h"
 #include "merge.h"
 #include "miscadmin.h"
 #include "progress.h"
+#include "storage/proc.h"
 #include "utils/timestamp.h"
 
 /* The caller gets control back after this many changes of one transaction. */
@@ -163,6 +165,13 @@ is_pausing(void)
 	return pause_state.transactions > 0 || pause_state.until != 0;
 }
 
+/* A merge that timed out would end the leader, and the next one would merge the same transactions. */
+static bool
+merge_could_time_out(void)
+{
+	return TransactionTimeout > 0 && TransactionTimeout < 2 * LONGEST_HOLD_MS;
+}
+
 /* Merges the transactions at the cursor.  Returns false if fewer than two can be. */
 static bool
 apply_merged(StringInfo records, bool more_follows, Effort *done)
@@ -170,7 +179,7 @@ apply_merged(StringInfo records, bool more_follows, Effort *done)
 	Merge		merge = {.records = *records};
 	int64		started;
 
-	if (is_pausing() || !merging_is_allowed() || keep_mergeable(&merge.records) < 2 || !begin_merge())
+	if (is_pausing() || !merging_is_allowed() || merge_could_time_out() || keep_mergeable(&merge.records) < 2 || !begin_merge())
 		return false;
 	started = apply_clock();
 	if (!merge_apply(&merge))
