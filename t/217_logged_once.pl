@@ -195,4 +195,39 @@ $_->stop for $standby, $primary;
 	}
 }
 
+{
+	# A hint during a write leaves the buffer dirty and its LSN old, and later hints then write no record.
+	my $node = Headway::DoubleWriter->launch(
+		'hinted_in_write',
+		bgwriter_lru_maxpages => 0,
+		shared_buffers => '32MB',
+		'pg_headway.double_write_log_size' => '1MB',
+		'pg_headway.double_write_compression' => 'off');
+	$node->query(
+		'CREATE TABLE filler WITH (fillfactor = 90) AS SELECT generate_series(1, 50000) AS n;
+		CREATE TABLE few (n int); VACUUM FREEZE; INSERT INTO few VALUES (1), (2)');
+	my $file = $node->path_of('few');
+	$node->query('CHECKPOINT');
+
+	# The checkpoint's write of the page waits for the WAL.
+	$node->inject_fault(path => 'pg_wal/0*', on => 'write', action => 'stall');
+	$node->query('BEGIN; INSERT INTO few VALUES (3); ROLLBACK');
+	my $checkpoint = $node->in_background('CHECKPOINT');
+	$node->wait_until("SELECT wait_event ILIKE 'WALWrite' FROM pg_stat_activity WHERE backend_type = 'checkpointer'");
+	$node->query("SELECT * FROM few WHERE ctid = '(0,1)'");
+	$node->clear_faults;
+	$checkpoint->finish;
+
+	my $trims = $node->double_writes('log_trims');
+	$node->query("DELETE FROM filler WHERE n % 100 = 0; SELECT pg_buffercache_evict_relation('filler')");
+	$node->wait_until("SELECT log_trims > $trims AND pages_staged = 0 FROM headway.double_writes");
+	$node->query('TABLE few');
+	is($node->query("SELECT buffers_flushed FROM pg_buffercache_evict_relation('few')"), 1, 'a page that was hinted during its write is written again');
+	$node->wait_until('SELECT pages_staged = 0 FROM headway.double_writes');
+	$node->crash_and_tear($file);
+	$node->start;
+	is(($node->psql('postgres', 'SELECT sum(n) FROM few'))[1], 3, 'and survives a tear, though a trim came between');
+	$node->stop;
+}
+
 done_testing();

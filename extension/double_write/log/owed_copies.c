@@ -105,10 +105,17 @@ owed_copy_take(BufferDesc *buf, const char *page, PageCopy *copy)
 
 	if (debt != 0)
 	{
-		debt = pg_atomic_exchange_u32(&debts->of_buffer[buf->buf_id], 0);
+		uint32		state;
 
-		/* Whoever has another pin may owe the copy for a change to come. */
-		if (BUF_STATE_GET_REFCOUNT(pg_atomic_read_u32(&buf->state)) > 1)
+		debt = pg_atomic_exchange_u32(&debts->of_buffer[buf->buf_id], 0);
+		state = pg_atomic_read_u32(&buf->state);
+
+		/*
+		 * Whoever has another pin may owe the copy for a change to come.  And
+		 * a hint during this write leaves the buffer dirty with its old LSN,
+		 * so only the debt can tell the next write that it needs a copy.
+		 */
+		if (BUF_STATE_GET_REFCOUNT(state) > 1 || (state & BM_JUST_DIRTIED))
 			owed_copy_put_back(buf, debt);
 	}
 
