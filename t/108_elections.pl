@@ -137,6 +137,27 @@ for my $restores (0, 1)
 	};
 }
 
+subtest 'catching up from a standby whose WAL ends with a restored segment, within a record' => sub {
+	my ($primary, $leader, $chosen) = Headway::EarlySender->launch_cluster(2);
+	my $archive = PostgreSQL::Test::Utils::tempdir;
+	$chosen->stop;
+	$leader->set(primary_slot_name => 'missing');
+	$primary->wait_until('SELECT count(*) FROM pg_stat_replication', 0);
+	my $segment = $primary->query('SELECT pg_walfile_name(pg_current_wal_insert_lsn())');
+	$primary->query("SET synchronous_commit = local; INSERT INTO t VALUES ('restored')");
+	$primary->query("SELECT pg_logical_emit_message(false, '', repeat('x', 1024 * 1024), true)");
+	copy($primary->data_dir . "/pg_wal/$segment", $archive) or die $!;
+	$leader->set(restore_command => "cp $archive/%f %p");
+	$leader->wait_until("SELECT pg_last_wal_receive_lsn() - '0/0' = (segment_number + 1) * 1024 * 1024 FROM pg_split_walfile_name('$segment')");
+	$primary->power_cut;
+
+	$chosen->start;
+	catch_up($chosen, $leader);
+	$chosen->promote;
+	is($chosen->rows, 'restored', 'it passes on all that it reports');
+	$_->stop('immediate') for $leader, $chosen;
+};
+
 subtest 'dead WAL that was passed on' => sub {
 	my ($primary, $leader) = Headway::EarlySender->launch_cluster(1);
 	my $follower = $leader->new_standby('follower');

@@ -87,6 +87,14 @@ stream_begin(TimeLineID timeline, XLogRecPtr start, TimeLineID upstream_timeline
 		wal.end = Max(wal.end, wal.confirmed);
 	}
 	standby_wal_share(&wal);
+
+	/*
+	 * Elections now see the position start, so a follower must be able to
+	 * fetch that much.  Replay falls short of it if a restored segment ends
+	 * within a record.
+	 */
+	if (wal.put_back == InvalidXLogRecPtr && is_marked())
+		XLogWalRcvPublish(start, timeline);
 }
 
 /* Makes the files without which no unconfirmed byte may be written.  Returns whether they exist. */
