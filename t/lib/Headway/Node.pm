@@ -377,13 +377,14 @@ sub page_problems
 }
 
 # As on stock, a crash leaves behind the files of unfinished transactions, which
-# belong to no relation and may be torn.
+# belong to no relation and may be torn.  So may a free space map that replay wrote:
+# it has no image then, and PostgreSQL reads its torn pages as empty.
 sub _checksum_problems
 {
 	my ($self, $in_use) = @_;
 	my $complaint = $self->_complaint('pg_checksums', '--check', $self->data_dir);
 	return $complaint unless $complaint =~ /^Checksum operation completed/m;
-	return join "\n", grep { !m{/base/5/(\d+)} || $in_use->{$1} } $complaint =~ /error: (.*)/g;
+	return join "\n", grep { !/_fsm"/ && (!m{/base/5/(\d+)} || $in_use->{$1}) } $complaint =~ /error: (.*)/g;
 }
 
 sub _complaint
