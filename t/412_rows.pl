@@ -285,4 +285,15 @@ $_->backlog('SELECT') for @subscribers;
 applies_as_stock('INSERT INTO fresh SELECT i, 0, 0 FROM generate_series(1, 20) i; DELETE FROM fresh WHERE id > 10', 'a table that has not been analyzed');
 is($subscriber->statistics("SELECT pg_stat_get_numscans('oldest'::regclass)"), 10, 'keeps its oldest index');
 
+# A scan finds the oldest rows at once.  A pass over the rest might outlast a timeout, at every try.
+locally('CREATE TABLE journal (id int); INSERT INTO journal SELECT generate_series(1, 100000)');
+$publisher->query('CREATE TABLE journal (id int); ALTER TABLE journal REPLICA IDENTITY FULL; INSERT INTO journal SELECT generate_series(1, 40)');
+$_->catch_up for @subscribers;
+$_->query('ALTER SUBSCRIPTION ' . $_->name . ' REFRESH PUBLICATION WITH (copy_data = off)') for @subscribers;
+$_->backlog('SELECT') for @subscribers;
+$publisher->query('DELETE FROM journal');
+$subscriber->catch_up;
+cmp_ok($subscriber->statistics("SELECT pg_stat_get_tuples_returned('journal'::regclass)"), '<', 1000, 'short scans lead to no pass over a large table');
+is($subscriber->query('SELECT min(id) FROM journal'), 41, 'and find their rows');
+
 done_testing();

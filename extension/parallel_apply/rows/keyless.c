@@ -2,7 +2,7 @@
  * keyless.c
  *		Finds rows by all their columns, where no index is of use.
  *
- * Core scans such a table for each change.  After a few scans, one more pass
+ * Core scans such a table for each change.  After a few whole scans, one more pass
  * notes each row's hash in a filter, which then names the blocks to look in.
  * It is only a hint, and lacks the rows that core or another process has
  * written.  So core looks for a row that is not found, and also if the one found
@@ -14,11 +14,13 @@
 #include "access/table.h"
 #include "access/tableam.h"
 #include "common/hashfn.h"
+#include "executor/instrument.h"
 #include "keyless.h"
 #include "miscadmin.h"
 #include "optimizer/plancat.h"
 #include "plain.h"
 #include "row_filter.h"
+#include "sorted_fill.h"
 #include "storage/bufmgr.h"
 #include "utils/datum.h"
 #include "utils/lsyscache.h"
@@ -28,6 +30,11 @@
 /* A pass costs a few scans, so this many come first.  Twice as many after each filter that did not pay. */
 #define FIRST_PATIENCE		16
 #define LONGEST_PATIENCE	(64 * 1024)
+
+/* A scan ends at its row, which may be the table's first.  So together they must have read the table this often. */
+#define WHOLE_SCANS			2
+
+#define ROWS_PER_CLOCK		64
 
 #define MAX_HASHED_COLUMNS	8
 
@@ -40,6 +47,7 @@ struct Keyless
 
 	int			patience;
 	int64		scans;			/* since the last pass */
+	int64		blocks;			/* that they have read */
 
 	RowFilter  *filter;			/* NULL if there is none */
 	int64		rows_found;
@@ -49,18 +57,40 @@ struct Keyless
 
 static Size bytes_in_filters = 0;
 
+/* The table that is being scanned, by core or through a poor index, and keyless_blocks_read() before that. */
+static Keyless *scanned = NULL;
+static int64 scan_start;
+
+/* Returns how many blocks of any table or index this process has read, cached or not. */
+int64
+keyless_blocks_read(void)
+{
+	return pgBufferUsage.shared_blks_hit + pgBufferUsage.shared_blks_read;
+}
+
+/* Notes that what is read from now on is no part of a scan. */
+void
+keyless_end_scan(void)
+{
+	if (scanned != NULL)
+		scanned->blocks += keyless_blocks_read() - scan_start;
+	scanned = NULL;
+}
+
 static void
 drop_filter(void *argument)
 {
 	Keyless    *keyless = argument;
 
+	if (keyless == scanned)
+		scanned = NULL;
 	if (keyless->filter == NULL)
 		return;
 	bytes_in_filters -= row_filter_bytes(keyless->filter);
 	pfree(keyless->filter);
 	keyless->filter = NULL;
 	keyless->patience = keyless->rows_found >= keyless->patience ? FIRST_PATIENCE : Min(2 * keyless->patience, LONGEST_PATIENCE);
-	keyless->scans = 0;
+	keyless->scans = keyless->blocks = 0;
 }
 
 /* Chooses columns whose equal values have equal hashes. */
@@ -183,7 +213,8 @@ make_pass(Keyless *keyless)
 		add_row(keyless, row);
 		MemoryContextSwitchTo(caller);
 		MemoryContextReset(row_memory);
-		keyless->room++;
+		if (++keyless->room % ROWS_PER_CLOCK == 0)
+			give_sign_of_life();
 	}
 	MemoryContextDelete(row_memory);
 	ExecDropSingleTupleTableSlot(row);
@@ -196,14 +227,20 @@ keyless_is_ready(const Keyless *keyless)
 	return keyless->filter != NULL;
 }
 
-/* Notes that a row is looked for the slow way, and makes a new filter if that happens often. */
+/*
+ * Notes that a row is looked for the slow way, from when keyless_blocks_read()
+ * gave start.  Makes a new filter once such scans have cost as much as it will.
+ */
 void
-keyless_note_scan(Keyless *keyless)
+keyless_note_scan(Keyless *keyless, int64 start)
 {
-	if (++keyless->scans < keyless->patience)
+	scanned = keyless;
+	scan_start = start;
+	if (++keyless->scans < keyless->patience ||
+		keyless->blocks < WHOLE_SCANS * (int64) RelationGetNumberOfBlocks(target_table(keyless->target)))
 		return;
 	drop_filter(keyless);
-	keyless->scans = 0;
+	keyless->scans = keyless->blocks = 0;
 	make_pass(keyless);
 }
 

@@ -165,8 +165,14 @@ search(Target *target, Lookup *lookup)
 {
 	Relation	index = lookup->index_number < 0 ? NULL : target->result->ri_IndexRelationDescs[lookup->index_number];
 	int64		candidates = 0;
+	int64		start = 0;
 	bool		found;
 
+	if (lookup->keyless != NULL)
+	{
+		keyless_end_scan();
+		start = keyless_blocks_read();
+	}
 	if (index != NULL)
 		set_keys(lookup, index, target->remote_row);
 
@@ -180,7 +186,7 @@ search(Target *target, Lookup *lookup)
 	if (index == NULL)
 	{
 		if (!OidIsValid(lookup->index_oid))
-			keyless_note_scan(lookup->keyless);
+			keyless_note_scan(lookup->keyless, start);
 		return LOOKUP_FOR_CORE;
 	}
 
@@ -193,7 +199,7 @@ search(Target *target, Lookup *lookup)
 	found = (lookup->keyless == NULL && lookup->streak == STREAK_TO_GUESS && find_after_last(target, lookup, index)) ||
 		find_by_index(target, lookup, index, &candidates);
 	if (lookup->keyless != NULL && candidates > MAX_CANDIDATES)
-		keyless_note_scan(lookup->keyless);
+		keyless_note_scan(lookup->keyless, start);
 	if (!found)
 		return LOOKUP_MISSED;
 	note_place(lookup, &target->local_row->tts_tid);

@@ -17,6 +17,7 @@
 #include "commands/trigger.h"
 #include "executor/executor.h"
 #include "inserts.h"
+#include "keyless.h"
 #include "lookup.h"
 #include "replication/origin.h"
 #include "rows.h"
@@ -318,9 +319,18 @@ is_worth_trying(Source *source, LogicalRepMsgType type, bool in_merge)
 RowOutcome
 rows_apply(Source *source, LogicalRepMsgType type, StringInfoData message, bool in_merge)
 {
+	static LogicalRepRelId last_source = InvalidOid;
+	static bool last_was_insert = false;
+	bool		is_insert = type == LOGICAL_REP_MSG_INSERT;
 	Change		change = {.in_merge = in_merge};
 	RowOutcome	outcome = ROW_FOR_CORE;
-	uint64	   *declines = &source->declines[type == LOGICAL_REP_MSG_INSERT];
+	uint64	   *declines = &source->declines[is_insert];
+
+	/* Core goes on scanning for like changes that are not even tried. */
+	if (source->id != last_source || is_insert != last_was_insert)
+		keyless_end_scan();
+	last_source = source->id;
+	last_was_insert = is_insert;
 
 	/* Core hears of a REVOKE when it locks the next row's indexes. */
 	if (IsTransactionState())

@@ -89,7 +89,6 @@ static struct
 	FilledIndex *last;			/* that got an entry */
 	List	   *indexes;		/* in the order of their first entries */
 	List	   *suspects;
-	int64		last_sign_of_life;
 }			fill;
 
 /* Begins a load, which must end before its transaction or subtransaction does. */
@@ -225,13 +224,15 @@ show_progress(const FilledIndex *filled)
  * Repeats the last feedback, lest wal_sender_timeout end the connection.  A
  * copy needs none, and a worker for a streamed transaction has no connection.
  */
-static void
+void
 give_sign_of_life(void)
 {
-	if (fill.options.is_copy || LogRepWorkerWalRcvConn == NULL || apply_clock() - fill.last_sign_of_life < SIGN_OF_LIFE_US)
+	static int64 last_sign = 0;
+
+	if (fill.options.is_copy || LogRepWorkerWalRcvConn == NULL || apply_clock() - last_sign < SIGN_OF_LIFE_US)
 		return;
 	send_feedback(InvalidXLogRecPtr, true, false);
-	fill.last_sign_of_life = apply_clock();
+	last_sign = apply_clock();
 }
 
 /* Adds the entries that wait to their index.  While COPY runs, it alone shows its progress. */

@@ -32,5 +32,6 @@ extern bool sorted_fill_take(Relation table, Relation index, Datum *values, bool
 extern bool sorted_fill_is_long(void);
 extern bool sorted_fill_has_suspects(void);
 extern List *sorted_fill_end(void);
+extern void give_sign_of_life(void);
 
 #endif							/* PARALLEL_APPLY_SORTED_FILL_H */
