@@ -103,6 +103,30 @@ my $copy_waits = "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = '
 	is($subscriber->applied('sorted_index_entries'), $last, 'whose entries had waited');
 }
 
+# The last rows are for a partition that is not plain.  So the fill comes within the copy, but after the publisher's last row.
+{
+	my ($first, $second) = map { $subscriber->background_psql('postgres') } 1, 2;
+	$subscriber->query(
+		qq{CREATE TABLE sent $columns PARTITION BY RANGE (serial); CREATE TABLE sent_late PARTITION OF sent DEFAULT;
+		CREATE TABLE sent_early PARTITION OF sent FOR VALUES FROM (0) TO ($count); ALTER TABLE sent_late ADD CHECK (public.follows(serial));
+		CREATE UNIQUE INDEX ON sent_early (id) WHERE id > 0; CREATE UNIQUE INDEX ON sent_early (serial)});
+	$first->query_safe('BEGIN; INSERT INTO sent VALUES (0, NULL, 5000)');
+	$publisher->set(idle_in_transaction_session_timeout => '2s');
+	my $log = $subscriber->log_of(
+		sub {
+			start_copy('sent', 'SELECT');
+			$subscriber->wait_until($copy_waits);
+			$second->query_safe("BEGIN; INSERT INTO sent VALUES ($key, NULL, 0)");
+			$first->quit;
+			$publisher->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE state = 'idle in transaction'");
+			$publisher->query('SELECT pg_sleep(2.5)');
+			$second->quit;
+			ends_whole('sent', 'a long fill within a copy');
+		});
+	unlike($log, qr/ERROR/, "is not ended by the publisher's idle_in_transaction_session_timeout");
+	$publisher->set(idle_in_transaction_session_timeout => 0);
+}
+
 # Runs the code that starts a copy of "held".  Returns the session of a user who took one of its keys meanwhile, and holds the copy up.
 sub hold_key
 {
@@ -170,6 +194,32 @@ sub hold_key_again
 	$log = $subscriber->log_of(sub { start_copy('limited', indexed('limited')); ends_whole('limited', 'with temp_file_limit') });
 	unlike($log, qr/ERROR/, 'no try fails');
 	$subscriber->set(temp_file_limit => -1);
+}
+
+# A fill reads no input, and tcp_user_timeout or a proxy may end the connection for that.  Here a user makes the first fill slow.
+{
+	my ($first, $second) = map { $subscriber->background_psql('postgres') } 1, 2;
+	my $take = sub { "BEGIN; INSERT INTO cut SELECT id FROM (" . rows($_[0], $_[0]) . ') r (id); SELECT pg_backend_pid()' };
+	my $waits_for = sub { $subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_progress_copy WHERE $_[0] = ANY (pg_blocking_pids(pid))") };
+	$subscriber->query("CREATE TABLE cut $columns; CREATE UNIQUE INDEX ON cut (id); INSERT INTO cut SELECT -generate_series(1, 40000); DELETE FROM cut");
+	$subscriber->query('ALTER SUBSCRIPTION subscriber SET (disable_on_error)');
+	my $pid = $first->query_safe($take->(1500));
+	start_copy('cut', 'SELECT');
+	$waits_for->($pid);
+	$publisher->wait_until("SELECT count(pg_terminate_backend(pid, 60000)) = 1 FROM pg_stat_activity WHERE query ~ '^COPY' AND wait_event = 'ClientWrite'");
+	$first->query_safe('ROLLBACK');
+	$subscriber->wait_until('SELECT count(pid) = 0 FROM pg_stat_subscription');
+
+	$first->query_safe($take->(1500));
+	my $second_pid = $second->query_safe($take->(2100));
+	$subscriber->query('ALTER SUBSCRIPTION subscriber SET (disable_on_error = false); ALTER SUBSCRIPTION subscriber ENABLE');
+	$waits_for->($pid);
+	$first->query_safe('SELECT pg_sleep(2)');
+	$first->quit;
+	$waits_for->($second_pid);
+	is($subscriber->query('SELECT tuples_processed FROM pg_stat_progress_copy'), 2000, 'after a lost connection, a slow fill is followed by a shorter one');
+	$second->quit;
+	ends_whole('cut', 'with short fills');
 }
 
 # The copy waits for a lock while the backlog grows.

@@ -8,6 +8,7 @@
 typedef enum SetbackKind
 {
 	SETBACK_COPY_FAILED,		/* a table's OID */
+	SETBACK_COPY_CUT_OFF,		/* the same, if it lost its connection */
 } SetbackKind;
 
 extern void setbacks_init(void);

@@ -304,7 +304,7 @@ inserts_write_if_many(bool in_merge)
 	 */
 	if (!in_merge && inserts.streak >= LONG_STREAK && !sorted_fill_has_begun())
 	{
-		FillOptions options = {.memory = maintenance_work_mem / 2,.tables = list_length(inserts.targets)};
+		FillOptions options = {.memory = maintenance_work_mem / 2,.tables = list_length(inserts.targets),.has_short_fills = true};
 
 		sorted_fill_begin(&options);
 	}

@@ -38,7 +38,7 @@
 #define MIN_SORT_KB			256
 #define PROGRESS_ENTRIES	1024
 
-/* Apply reads no input while it fills indexes, so all of them together should take no longer than this. */
+/* No input is read during a fill.  Short fills of all indexes together should take no longer than this. */
 #define LONGEST_FILL_US		USECS_PER_SEC
 
 /* Meanwhile the publisher gets a sign of life this often. */
@@ -114,17 +114,6 @@ bool
 sorted_fill_has_begun(void)
 {
 	return fill.memory != NULL;
-}
-
-/* Returns whether so many entries wait that the end of the load may take long. */
-bool
-sorted_fill_is_long(void)
-{
-	int64		waiting = 0;
-
-	foreach_ptr(FilledIndex, filled, fill.indexes)
-		waiting += filled->waiting;
-	return waiting >= WINDOW_ENTRIES;
 }
 
 bool
@@ -264,7 +253,7 @@ add_waiting(FilledIndex *filled, bool shows_progress)
 
 	tuplesort_end(filled->sort);
 	apply_count(SORTED_INDEX_ENTRIES, filled->waiting);
-	if (!fill.options.is_copy)
+	if (fill.options.has_short_fills)
 		filled->most_waiting = filled->waiting * LONGEST_FILL_US / fill.sorting_indexes / Max(apply_clock() - start, 1) + 1;
 	filled->sort = NULL;
 	filled->waiting = filled->waiting_bytes = 0;
@@ -343,7 +332,7 @@ static bool
 is_full(const FilledIndex *filled)
 {
 	return (!filled->is_empty && 2 * filled->waiting >= filled->entries) ||
-		(!fill.options.is_copy && filled->waiting >= (filled->most_waiting > 0 ? filled->most_waiting : WINDOW_ENTRIES)) ||
+		(fill.options.has_short_fills && filled->waiting >= (filled->most_waiting > 0 ? filled->most_waiting : WINDOW_ENTRIES)) ||
 		(!fill.options.may_spill && filled->waiting_bytes >= filled->memory * INT64CONST(1024));
 }
 

@@ -20,6 +20,7 @@ typedef struct FillOptions
 	int			memory;			/* kB, for all indexes */
 	int			tables;			/* that are expected to share it */
 	bool		may_spill;		/* to temporary files */
+	bool		has_short_fills;	/* of about a second */
 	bool		is_copy;		/* a duplicate is an error, and no suspect */
 } FillOptions;
 
@@ -29,7 +30,6 @@ extern bool sorted_fill_is_open;
 extern void sorted_fill_begin(const FillOptions *options);
 extern bool sorted_fill_has_begun(void);
 extern bool sorted_fill_take(Relation table, Relation index, Datum *values, bool *nulls, ItemPointer row);
-extern bool sorted_fill_is_long(void);
 extern bool sorted_fill_has_suspects(void);
 extern List *sorted_fill_end(void);
 extern void give_sign_of_life(void);

@@ -41,11 +41,19 @@ count_leaves(Relation table)
 	return leaves;
 }
 
-/* The copy may have failed for lack of temporary space, or for its long silence at the end.  Stock has neither. */
+/*
+ * The copy may have failed for lack of temporary space, or lost its connection
+ * because a fill reads no input.  Stock has neither.  A connection that is lost
+ * has no process ID.
+ */
 static void
-note_failure_at_exit(int code, Datum argument)
+note_failure_at_exit(int code, Datum may_spill)
 {
-	if (MyLogicalRepWorker->relstate == SUBREL_STATE_DATASYNC)
+	if (MyLogicalRepWorker->relstate != SUBREL_STATE_DATASYNC)
+		return;
+	if (walrcv_get_backend_pid(LogRepWorkerWalRcvConn) == 0)
+		setback_note(SETBACK_COPY_CUT_OFF, MyLogicalRepWorker->relid);
+	else if (DatumGetBool(may_spill))
 		setback_note(SETBACK_COPY_FAILED, MyLogicalRepWorker->relid);
 }
 
@@ -67,9 +75,12 @@ table_sync_described(Source *source)
 	if (options.tables == 0)
 		return;
 
-	options.may_spill = temp_file_limit < 0 && !setback_is_noted(SETBACK_COPY_FAILED, MyLogicalRepWorker->relid);
-	if (options.may_spill)
-		before_shmem_exit(note_failure_at_exit, 0);
+	/* The publisher may have sent its last row before any fill begins. */
+	walrcv_clear_result(walrcv_exec(LogRepWorkerWalRcvConn, "SET LOCAL idle_in_transaction_session_timeout = 0", 0, NULL));
+
+	options.has_short_fills = setback_is_noted(SETBACK_COPY_CUT_OFF, MyLogicalRepWorker->relid);
+	options.may_spill = temp_file_limit < 0 && !options.has_short_fills && !setback_is_noted(SETBACK_COPY_FAILED, MyLogicalRepWorker->relid);
+	before_shmem_exit(note_failure_at_exit, BoolGetDatum(options.may_spill));
 	sorted_fill_begin(&options);
 	sorted_fill_is_open = true;
 	sync_state.source = source;
@@ -127,10 +138,6 @@ table_sync_end_copy(void)
 
 	if (sync_state.source == NULL)
 		return;
-
-	/* The publisher's transaction stays open until the indexes are filled. */
-	if (sorted_fill_is_long())
-		walrcv_clear_result(walrcv_exec(LogRepWorkerWalRcvConn, "SET LOCAL idle_in_transaction_session_timeout = 0", 0, NULL));
 	context.arg = sync_state.source->entry->remoterel.relname;
 	error_context_stack = &context;
 	sorted_fill_is_open = false;
