@@ -180,6 +180,51 @@ for my $path ('pg_serial/*write_log', $heap_pattern)
 	nothing_is_lost("short writes to $path");
 }
 
+# Gives the page of "halved" its copy, and has its next write fail half way.
+sub write_half
+{
+	my ($writer) = @_;
+	my $path = $node->query("SELECT pg_relation_filepath('halved')");
+	my $insert = sub {
+		$node->query('INSERT INTO halved VALUES (1)');
+		$node->wait_for_catchup($writer) if $writer != $node;
+	};
+	$insert->();
+	$writer->write_out;
+	$insert->();
+	$writer->inject_fault(path => $path, on => 'write', action => $_, count => 1) for qw(short ENOSPC);
+	like($writer->error_of("SELECT pg_buffercache_evict_relation('halved')"), qr/No space left/, 'a write past the log fails half way');
+	return;
+}
+
+{
+	my $fill_log = "UPDATE filler SET a = gen_random_uuid(); SELECT pg_buffercache_evict_relation('filler')";
+	$node->configure('pg_headway.double_write_log_size' => '1MB', wal_level => 'replica', max_wal_senders => 4, shared_buffers => '32MB');
+	$node->restart;
+	$node->query('CREATE TABLE halved AS SELECT 1 i; CREATE TABLE filler AS SELECT gen_random_uuid() a FROM generate_series(1, 80000); CHECKPOINT');
+	write_half($node);
+	is($node->error_of($fill_log), '', 'other tables are written, though that fills the log');
+	nothing_is_lost('a page was half written');
+	is($node->query('SELECT sum(i) FROM halved'), 3, 'and that page has its rows');
+
+	write_half($node);
+	is($node->error_of("$fill_log; CHECKPOINT"), '', 'a checkpoint completes with the log full');
+	my $trims = $node->double_writes('log_trims');
+	$node->query($fill_log);
+	cmp_ok($node->double_writes('log_trims'), '>', $trims, 'and trims resume');
+	nothing_is_lost('a checkpoint followed a half-written page');
+
+	$node->configure('pg_headway.double_write_log_size' => 0);
+	$node->restart;
+	my $standby = $node->new_standby('standby', disk => { power_cuts => 1 });
+	$standby->start;
+	$standby->restartpoint_after($node);
+	write_half($standby);
+	$standby->restart;
+	is($standby->query('SELECT sum(i) FROM halved'), 7, 'a standby that stops with such a page repairs it');
+	$standby->stop;
+}
+
 $node->protect_by('full_pages');
 $node->query('CHECKPOINT');
 $node->inject_fault(path => 'pg_serial/*write_log.tmp', on => 'write', action => 'ENOSPC');

@@ -204,6 +204,22 @@ block_equals(int fd, const BufferTag *tag, const char *page)
 	return pg_pread(fd, found.data, BLCKSZ, offset_of(tag)) == BLCKSZ && memcmp(found.data, page, BLCKSZ) == 0;
 }
 
+/* After a failed write of the page: whether its beginning, which has the LSN, may have reached the file. */
+bool
+home_may_be_half_written(const BufferTag *tag, const char *page)
+{
+	char		path[MAXPGPATH];
+	PGIOAlignedBlock found;
+	int			fd = open_segment(tag, path);
+	bool		is_untouched;
+
+	if (fd < 0)
+		return true;
+	is_untouched = pg_pread(fd, found.data, BLCKSZ, offset_of(tag)) == BLCKSZ && memcmp(found.data, page, SizeOfPageHeaderData) != 0;
+	close_segment(fd, path, PANIC);
+	return !is_untouched;
+}
+
 /* Takes a block back after a failed write.  Its copy is about to go, so it must not stay torn. */
 static void
 undo_write(int fd, const BufferTag *tag, char *before, const char *path)

@@ -73,6 +73,8 @@ extern bool copy_may_be_lost(XLogRecPtr page_lsn);
 extern bool any_copy_may_be_lost(void);
 extern void copies_lost_until(XLogRecPtr lsn);
 extern void copies_lost_until_now(void);
+extern void copies_must_outlast(XLogRecPtr page_lsn);
+extern bool copies_must_stay(void);
 extern void copies_needed_from(XLogRecPtr redo);
 
 /* staging.c.  Pages are numbered as they arrive, and leave in that order. */
@@ -146,6 +148,7 @@ extern bool log_file_write(const LogRing *ring, uint64 position, void *data, siz
 /* home_files.c */
 extern bool home_write_staged(const uint64 *numbers, int count, int elevel);
 extern const char *home_replace(const BufferTag *tag, const char *page, char *path);
+extern bool home_may_be_half_written(const BufferTag *tag, const char *page);
 extern bool home_restore(const BufferTag *tag, const char *page);
 extern bool home_sync_logged(const LogRing *ring, uint64 end, int elevel);
 extern bool home_is_logged(const LogRing *ring, uint64 end, RelFileLocator locator);

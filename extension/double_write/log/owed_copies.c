@@ -32,6 +32,7 @@ typedef struct Debts
 {
 	pg_atomic_uint64 redo;		/* of the last checkpoint that is durable */
 	pg_atomic_uint64 horizon;
+	pg_atomic_uint64 half_written;	/* see copies_must_outlast() */
 	pg_atomic_uint32 movers;	/* while any process moves the horizon, it is
 								 * infinite */
 	char		padding[PG_CACHE_LINE_SIZE];
@@ -151,6 +152,20 @@ copies_lost_until_now(void)
 	pg_memory_barrier();
 	copies_lost_until(wal_position());
 	pg_atomic_fetch_sub_u32(&debts->movers, 1);
+}
+
+/* A failed write may have torn a page with this LSN.  Its copy is needed until a checkpoint has written it again. */
+void
+copies_must_outlast(XLogRecPtr page_lsn)
+{
+	pg_atomic_monotonic_advance_u64(&debts->half_written, page_lsn);
+}
+
+/* Whether the log may not be trimmed, for the sake of such a page. */
+bool
+copies_must_stay(void)
+{
+	return pg_atomic_read_u64(&debts->half_written) > pg_atomic_read_u64(&debts->redo);
 }
 
 /* pg_control durably has this redo pointer. */

@@ -79,7 +79,20 @@ write_directly(SMgrRelation reln, const BufferTag *tag, const char *page)
 	is_covered = !copy_may_be_lost(PageGetLSN(page));
 	if (is_covered)
 	{
-		smgrwrite(reln, BufTagGetForkNum(tag), tag->blockNum, page, false);
+		PG_TRY();
+		{
+			smgrwrite(reln, BufTagGetForkNum(tag), tag->blockNum, page, false);
+		}
+		PG_CATCH();
+		{
+			/* The lock is still held, so no trim can miss this. */
+			HOLD_INTERRUPTS();
+			if (home_may_be_half_written(tag, page))
+				copies_must_outlast(PageGetLSN(page));
+			RESUME_INTERRUPTS();
+			PG_RE_THROW();
+		}
+		PG_END_TRY();
 		double_write_count(PAGES_BYPASSED, 1);
 	}
 	LWLockRelease(double_write_locks.direct);

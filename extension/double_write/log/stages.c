@@ -496,9 +496,80 @@ run_trim_stage(int elevel)
 				errhint("The server log names the file that cannot be written."));
 		return false;
 	}
+	if (copies_must_stay())
+	{
+		ereport(elevel,
+				errcode(ERRCODE_IO_ERROR),
+				errmsg("could not free space in the double-write log"),
+				errdetail("A failed write may have torn a page, which needs its copy until a checkpoint has completed."),
+				errhint("Correct the failure of that write, and run CHECKPOINT."));
+		return false;
+	}
 	flush_wal();
 	double_write_count(LOG_TRIMS, 1);
 	return move_tail(head, elevel);
+}
+
+/*
+ * Takes a page to its file, past staging, through a batch at the log's head
+ * that is erased again.  The caller holds the log lock and the home lock.
+ */
+static void
+write_alone(const PageCopy *copy, const char *page)
+{
+	uint64		head = stages->progress.head;
+	BatchHeader erased = {0};
+	char		path[MAXPGPATH];
+	const char *failed;
+	int			failure;
+	LogRing		ring;
+
+	flush_wal();
+	log_file_open(&ring, &log_file_kind, &stages->marker, O_WRONLY, ERROR);
+	batch_begin(batch, log_ring_identity(&ring, head), 1);
+	add_to_batch(0, copy, page);
+	write_batch(&ring, InvalidXLogRecPtr, ERROR);
+	failed = home_replace(&copy->tag, page, path);
+	failure = errno;
+	copies_lost_until(PageGetLSN(page));
+	log_file_write(&ring, head, &erased, sizeof(erased), PANIC);
+	log_file_close(&ring);
+
+	errno = failure;
+	if (failed != NULL)
+		report_file_failure(ERROR, failed, path);
+}
+
+/*
+ * In place of a trim that must wait for a checkpoint, which needs staging empty:
+ * takes the staged pages home alone, oldest first.
+ */
+static void
+write_staged_alone(void)
+{
+	uint64		end = staging_end();
+
+	/* Changes since these pages were staged have counted on their copies. */
+	copies_lost_until_now();
+	while (staging_begin() < end && staging_begin() == stages_logged())
+	{
+		uint64		oldest;
+
+		LWLockAcquire(double_write_locks.log, LW_EXCLUSIVE);
+		LWLockAcquire(double_write_locks.home, LW_EXCLUSIVE);
+		oldest = staging_begin();
+		if (oldest < end && oldest == stages->progress.logged)
+		{
+			if (!staged_page(oldest)->cancelled)
+				write_alone(&staged_page(oldest)->copy, staged_data(oldest));
+			SpinLockAcquire(&stages->mutex);
+			stages->progress.logged++;
+			SpinLockRelease(&stages->mutex);
+			staging_release(oldest + 1);
+		}
+		LWLockRelease(double_write_locks.home);
+		LWLockRelease(double_write_locks.log);
+	}
 }
 
 /* Runs, or waits for, the stage that the oldest staged page needs next. */
@@ -509,9 +580,14 @@ take_step(int elevel)
 	Progress	progress = read_progress();
 
 	if (progress.logged <= staging_begin())
-		return log_has_room() || chunks_to_spare() > 0 ?
-			run_or_await(locks->log, run_log_stage, elevel) :
-			run_or_await(locks->trim, run_trim_stage, elevel);
+	{
+		if (log_has_room() || chunks_to_spare() > 0)
+			return run_or_await(locks->log, run_log_stage, elevel);
+		if (!copies_must_stay() || elevel < ERROR)
+			return run_or_await(locks->trim, run_trim_stage, elevel);
+		write_staged_alone();
+		return true;
+	}
 
 	if (LWLockConditionalAcquire(locks->home, LW_EXCLUSIVE))
 		return run_and_release(locks->home, run_home_stage, elevel);
@@ -543,37 +619,6 @@ stages_write_home(uint64 end, int elevel)
 }
 
 /*
- * Takes a page to its file, past staging, through a batch at the log's head
- * that is erased again.  The caller holds the log lock and the home lock.
- */
-static void
-write_alone(const PageCopy *copy, const char *page)
-{
-	uint64		head = stages->progress.head;
-	BatchHeader erased = {0};
-	char		path[MAXPGPATH];
-	const char *failed;
-	int			failure;
-	LogRing		ring;
-
-	flush_wal();
-	log_file_open(&ring, &log_file_kind, &stages->marker, O_WRONLY, ERROR);
-	batch_begin(batch, log_ring_identity(&ring, head), 1);
-	add_to_batch(0, copy, page);
-	write_batch(&ring, InvalidXLogRecPtr, ERROR);
-	failed = home_replace(&copy->tag, page, path);
-	failure = errno;
-	copies_lost_until(PageGetLSN(page));
-	log_file_write(&ring, head, &erased, sizeof(erased), PANIC);
-	log_file_close(&ring);
-
-	errno = failure;
-	if (failed != NULL)
-		report_file_failure(ERROR, failed, path);
-	staging_cancel_page(&copy->tag);
-}
-
-/*
  * Writes a page while a file that cannot be written holds up staging.  That
  * takes three syncs, but fails only if this page's own file does, as on stock.
  * Returns false, and writes nothing, if staging has emptied.
@@ -589,7 +634,10 @@ stages_write_alone(const PageCopy *copy, const char *page)
 	/* Staged pages also keep the log from closing meanwhile. */
 	held_up = staging_begin() < staging_end();
 	if (held_up)
+	{
 		write_alone(copy, page);
+		staging_cancel_page(&copy->tag);
+	}
 	LWLockRelease(double_write_locks.home);
 	LWLockRelease(double_write_locks.log);
 	return held_up;
@@ -621,7 +669,10 @@ write_relation_alone(RelFileLocator locator)
 		const StagedPage *page = staged_page(next - 1);
 
 		if (!page->cancelled && page_belongs_to(&page->copy.tag, locator))
+		{
 			write_alone(&page->copy, staged_data(next - 1));
+			staging_cancel_page(&page->copy.tag);
+		}
 	}
 	LWLockRelease(double_write_locks.home);
 	LWLockRelease(double_write_locks.log);
