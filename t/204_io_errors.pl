@@ -92,6 +92,15 @@ sub hold_up_staging
 	$node->start;
 	is($node->query('TABLE alone'), 2, 'a page that is torn while it overtakes staging is repaired');
 
+	$node->query('CHECKPOINT');
+	hold_up_staging();
+	$node->query('UPDATE sound SET version = 5');
+	$node->inject_fault(path => 'pg_serial/*write_log', on => 'write', action => 'ENOSPC', skip => 1);
+	is($node->error_of($evict), '', 'a disk that fills before the copy of such a page is erased stops nothing');
+	$node->query('UPDATE sound SET version = 6');
+	nothing_is_lost('a copy was not erased');
+	is($node->query('TABLE sound'), 6, 'and replay brings that copy forward');
+
 	$node->query("SET allow_in_place_tablespaces = on; CREATE TABLESPACE elsewhere LOCATION ''; CHECKPOINT");
 	$node->inject_fault(path => $node->query("SELECT pg_relation_filepath('broken')"), on => 'write', action => 'EIO');
 	$node->query("UPDATE broken SET version = 4; SELECT pg_buffercache_evict_relation('broken'); UPDATE sound SET version = 4");

@@ -532,8 +532,13 @@ write_alone(const PageCopy *copy, const char *page)
 	failed = home_replace(&copy->tag, page, path);
 	failure = errno;
 	copies_lost_until(PageGetLSN(page));
-	log_file_write(&ring, head, &erased, sizeof(erased), PANIC);
-	log_file_close(&ring);
+
+	/*
+	 * If the batch stays, repair restores it like any other.  That harms only
+	 * a page that changes without WAL.
+	 */
+	if (log_file_write(&ring, head, &erased, sizeof(erased), XLogIsNeeded() ? LOG : PANIC))
+		log_file_close(&ring);
 
 	errno = failure;
 	if (failed != NULL)
