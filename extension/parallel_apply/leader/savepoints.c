@@ -17,6 +17,7 @@
 
 #include "savepoints.h"
 
+#include "../rows/sources.h"
 #include "../transactions/progress.h"
 #include "access/twophase.h"
 #include "libpq/pqformat.h"
@@ -177,6 +178,38 @@ begin_message(StringInfo message, const StringInfoData *other)
 	message->cursor = other->cursor;
 }
 
+/* Stores a relation's description in the leader alone.  The cursor is at the relation's id. */
+static void
+describe_to_leader(StringInfoData body)
+{
+	LogicalRepRelation *relation = logicalrep_read_rel(&body);
+
+	logicalrep_relmap_update(relation);
+	logicalrep_partmap_reset_relmap(relation);
+}
+
+/*
+ * Gives core a description from the file.  Core stores it in the leader too,
+ * which must keep the latest one: the publisher may not send that again.
+ */
+static void
+send_description(StringInfoData message)
+{
+	StringInfoData body = message;
+	StringInfoData latest;
+	const Source *source;
+
+	body.cursor += 1 + sizeof(TransactionId);
+	source = source_at_cursor(&body);
+	MemoryContextSwitchTo(TopMemoryContext);
+	initStringInfo(&latest);
+	appendBinaryStringInfo(&latest, source->description.data, source->description.len);
+	record_dispatch(message);
+	latest.cursor = 1;
+	describe_to_leader(latest);
+	pfree(latest.data);
+}
+
 /* Within a block, gives core the file's changes ahead of the next message, and closes the file. */
 static void
 send_file(Stream *stream, const StringInfoData *next, bool keeps_savepoints)
@@ -197,7 +230,10 @@ send_file(Stream *stream, const StringInfoData *next, bool keeps_savepoints)
 		enlargeStringInfo(&message, header.length);
 		BufFileReadExact(stream->file, message.data + message.len, header.length);
 		message.len += header.length;
-		record_dispatch(message);
+		if (header.type == LOGICAL_REP_MSG_RELATION)
+			send_description(message);
+		else
+			record_dispatch(message);
 		progress_report_if_due(true);
 	}
 	BufFileClose(stream->file);
@@ -245,6 +281,8 @@ take_change(Stream *stream, const StringInfoData *message)
 	BufFileWrite(stream->file, &header, sizeof(header));
 	BufFileWrite(stream->file, body.data + body.cursor, header.length);
 	stream->messages++;
+	if (header.type == LOGICAL_REP_MSG_RELATION)
+		describe_to_leader(body);
 	return true;
 }
 
