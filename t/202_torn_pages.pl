@@ -4,6 +4,7 @@ use warnings FATAL => 'all';
 
 use Headway::DoubleWriter;
 use Headway::Files;
+use PostgreSQL::Test::Utils;
 use Test::More;
 
 my $node = Headway::DoubleWriter->launch('node', 'pg_headway.double_write_log_size' => '2MB');
@@ -155,6 +156,21 @@ $node->restart;
 	recovers('bulk loads', $expected);
 	is($node->query('SELECT count(*) FROM (TABLE loaded UNION ALL TABLE loaded_too)'),
 		200_000, 'and their rows are there');
+}
+
+# The first VACUUM changes only overflow pages, and the second the bucket's own page.
+{
+	$node->query(
+		'CREATE TABLE chained (id int, k int); CREATE INDEX by_hash ON chained USING hash (k);
+		INSERT INTO chained SELECT i, 1 FROM generate_series(1, 2500) i; CHECKPOINT');
+	my $index = $node->path_of('by_hash');
+	my $synced = slurp_file($index);
+	$node->query("DELETE FROM chained WHERE id BETWEEN $_; VACUUM chained") for '900 AND 1500', '1 AND 300';
+	my $expected = change_first_page();
+	$node->power_cut(loss => 0);
+	overwrite($index, $_, substr($synced, $_, 4096)) for map { $_ * 8192 + 4096 } 0 .. length($synced) / 8192 - 1;
+	recovers('a hash bucket that replay locks before its image', $expected);
+	is($node->query('SET enable_seqscan = off; SELECT count(*) FROM chained WHERE k = 1'), 1599, 'and the index finds its rows');
 }
 
 change_first_page();

@@ -7,8 +7,10 @@
 
 #include "headway.h"
 
+#include "access/hash_xlog.h"
 #include "access/heapam_xlog.h"
 #include "access/xact.h"
+#include "access/xlogrecovery.h"
 #include "access/xlogutils.h"
 #include "miscadmin.h"
 #include "modes.h"
@@ -181,7 +183,20 @@ note_missing_image(XLogReaderState *record, ForkNumber fork, Buffer buffer)
 		copies_lost_until(Max(lsn, record->EndRecPtr));
 }
 
-/* Reads a block for its redo routine, unless it is doomed, and notes the copy that the change owes. */
+/*
+ * Whether redo reads the block only to lock queries out, while there can be none.
+ * A hash bucket's first page has no image then, and a later change may have torn it.
+ */
+static bool
+is_needless_lock(XLogReaderState *record, uint8 block_id)
+{
+	uint8		info = XLogRecGetInfo(record) & ~XLR_INFO_MASK;
+
+	return XLogRecGetRmid(record) == RM_HASH_ID && block_id == 0 && !reachedConsistency &&
+		(info == XLOG_HASH_DELETE || info == XLOG_HASH_MOVE_PAGE_CONTENTS || info == XLOG_HASH_SQUEEZE_PAGE);
+}
+
+/* Reads a block for its redo routine, unless it is doomed or needless, and notes the copy that the change owes. */
 Buffer
 read_for_redo(XLogReaderState *record, uint8 block_id, ReadBufferMode mode)
 {
@@ -192,7 +207,7 @@ read_for_redo(XLogReaderState *record, uint8 block_id, ReadBufferMode mode)
 	bool		may_have_past;
 	Buffer		buffer;
 
-	if (mode == RBM_NORMAL && record_block_is_doomed(record, block_id))
+	if (mode == RBM_NORMAL && (record_block_is_doomed(record, block_id) || is_needless_lock(record, block_id)))
 		return InvalidBuffer;
 
 	/*
