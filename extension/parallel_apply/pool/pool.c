@@ -260,14 +260,16 @@ pool_start(void)
 {
 	int			size = Min(apply_workers, spare_worker_slots());
 	uint32		buffer_size = (uint32) apply_buffer_size * 1024;
+	Size		settings_room = settings_size();
 	int			launched = 0;
 
 	Assert(pool == NULL);
 	if (size <= 0)
 		return OBSTACLE_NO_SLOTS;
-	if (!try_to_create_segment(MAXALIGN(sizeof(Pool)) + buffer_size))
+	if (!try_to_create_segment(MAXALIGN(sizeof(Pool)) + buffer_size + settings_room))
 		return OBSTACLE_NO_MEMORY;
 	initialize_pool(size, buffer_size);
+	settings_share(settings_room);
 	owned.order_obstacle = preserve_commit_order ? OBSTACLE_NONE : allow_gaps();
 
 	while (launched < size && launch(launched))

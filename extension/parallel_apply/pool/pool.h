@@ -21,12 +21,15 @@ typedef struct PoolWorker
 	bool		may_commit;		/* set before it asks for its turn to */
 } PoolWorker;
 
-/* In dynamic shared memory, followed by the buffer for the batches' records. */
+/* In dynamic shared memory, followed by the buffer for the batches' records, and the leader's settings. */
 typedef struct Pool
 {
 	/* Constant. */
 	Oid			database;
 	Oid			user;
+	Oid			role;			/* that the setting "role" names, or invalid */
+	bool		is_superuser;
+	TimestampTz reload_time;	/* when the leader read the configuration */
 	Oid			subscription;
 	TransactionId subscription_version;
 	RepOriginId origin;
@@ -63,6 +66,11 @@ extern StringInfoData batch_records(const Batch *batch);
 extern void pool_wake_for_work(void);
 extern void pool_wake_all(void);
 extern void pool_wake(ProcNumber process);
+
+/* settings.c */
+extern Size settings_size(void);
+extern void settings_share(Size size);
+extern void settings_adopt(void);
 
 /* worker_slots.c */
 extern int	spare_worker_slots(void);

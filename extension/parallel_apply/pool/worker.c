@@ -448,7 +448,7 @@ hide_announcement(ErrorData *message)
 		message->output_to_server = false;
 }
 
-/* Connects as core's workers do, so that the owner's and the database's settings hold. */
+/* Connects as core's workers do, and takes the leader's settings. */
 static void
 join_subscription(void)
 {
@@ -470,6 +470,7 @@ join_subscription(void)
 	emit_log_hook = hide_announcement;
 	InitializeLogRepWorker();
 	emit_log_hook = log_hook;
+	settings_adopt();
 	ApplyMessageContext = AllocSetContextCreate(ApplyContext, "ApplyMessageContext", ALLOCSET_DEFAULT_SIZES);
 
 	/* A wait for its turn is no part of a transaction on stock. */
