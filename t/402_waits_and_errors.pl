@@ -199,6 +199,34 @@ prime();
 	$subscriber->open_gate;
 }
 
+# A worker that waits for its turn has locked more tables than it has written to.
+$subscriber->both('CREATE TABLE tree (id int PRIMARY KEY); CREATE TABLE part (id int)');
+$subscriber->query(
+	'DROP TABLE tree; CREATE TABLE tree (id int PRIMARY KEY) PARTITION BY RANGE (id);
+	CREATE TABLE branch PARTITION OF tree DEFAULT PARTITION BY RANGE (id); CREATE TABLE leaf PARTITION OF branch DEFAULT;
+	CREATE TABLE whole (id int) PARTITION BY RANGE (id); ALTER TABLE whole ATTACH PARTITION part FOR VALUES FROM (0) TO (9);
+	ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = off)');
+$publisher->query('INSERT INTO tree VALUES (1), (2)');
+$subscriber->catch_up;
+$subscriber->query('DELETE FROM tree');
+for my $case (
+	[ 'DELETE FROM tree WHERE id = 1', 'tree' ],
+	[ 'DELETE FROM tree WHERE id = 2', 'leaf' ],
+	[ 'INSERT INTO tree VALUES (3)', 'branch' ],
+	[ 'INSERT INTO part VALUES (1)', 'whole' ])
+{
+	my ($change, $table) = @$case;
+	$subscriber->backlog('SELECT');
+	$subscriber->prime;
+	$subscriber->hold_at_gate('SELECT');
+	$publisher->query($change);
+	$subscriber->wait_for_turn_waiters(1);
+	is($subscriber->error_of("SET lock_timeout = '1500ms'; BEGIN; LOCK ONLY $table; COMMIT"), '', "$change gives way to a lock on $table");
+	$subscriber->open_gate;
+	$subscriber->catch_up;
+}
+is($subscriber->contents(qw(tree part)), $publisher->contents(qw(tree part)), 'and those changes arrive');
+
 for my $victim ('pg_headway apply worker', 'logical replication apply worker')
 {
 	prime();

@@ -131,6 +131,13 @@ give_way_note_table(Oid table)
 	way.table_count++;
 }
 
+/* For locks on tables that the caller cannot name. */
+void
+give_way_note_any_table(void)
+{
+	way.table_count = MAX_TABLES + 1;
+}
+
 /* Notes whether a finished transaction now waits for a later one. */
 void
 give_way_hold_finished(bool holds)

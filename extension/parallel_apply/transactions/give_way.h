@@ -10,6 +10,7 @@
 
 extern void give_way_start(bool (*is_early) (void));
 extern void give_way_note_table(Oid table);
+extern void give_way_note_any_table(void);
 extern void give_way_hold_finished(bool holds);
 extern bool give_way_is_wanted(void);
 extern bool give_way_stop(void);

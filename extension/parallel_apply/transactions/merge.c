@@ -22,6 +22,7 @@
 #include "access/commit_ts.h"
 #include "access/xact.h"
 #include "attempt.h"
+#include "catalog/partition.h"
 #include "catalog/pg_subscription_rel.h"
 #include "executor/executor.h"
 #include "give_way.h"
@@ -29,6 +30,7 @@
 #include "miscadmin.h"
 #include "storage/bufmgr.h"
 #include "storage/lock.h"
+#include "utils/memutils.h"
 #include "utils/rel.h"
 
 /* A merge takes no further transaction once it is this old. */
@@ -65,6 +67,7 @@ typedef struct Leaf
 
 	Watch		watch;			/* for the rest */
 	bool		is_plain;
+	List	   *ancestors;		/* which routing or a check of bounds locks */
 	RowKey		key;			/* in a worker, the last one that was checked */
 	KeyFit		fit;
 } Leaf;
@@ -280,7 +283,12 @@ merge_take_change(LogicalRepMsgType type, StringInfo message)
 	if (!source_is_plain(source, type))
 		keep_alone();
 
-	/* Core looks again, by then after every older transaction. */
+	/*
+	 * Core looks again, by then after every older transaction.  The search
+	 * has left locks on tables that no write has named.
+	 */
+	if (outcome == ROW_MISSING && merge->worker != NULL && merge->worker->is_early())
+		give_way_note_any_table();
 	if (outcome == ROW_MISSING)
 		await_oldest();
 	return false;
@@ -334,6 +342,13 @@ find_leaf(Relation table)
 	}
 	if (!watch_is_current(&leaf->watch))
 	{
+		List	   *ancestors = table->rd_rel->relispartition ? get_partition_ancestors(leaf->oid) : NIL;
+		MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+
+		ancestors = list_copy(ancestors);
+		MemoryContextSwitchTo(caller);
+		list_free(leaf->ancestors);
+		leaf->ancestors = ancestors;
 		watch_begin(&leaf->watch);
 		leaf->key.root = InvalidOid;
 		leaf->is_plain = false;
@@ -357,8 +372,8 @@ note_table(Merge *merge, Relation table)
 	if (merge->worker != NULL)
 		merge->worker->table_used(table);
 	give_way_note_table(leaf->oid);
-	if (merge->source->entry->localreloid != leaf->oid)
-		give_way_note_table(merge->source->entry->localreloid);
+	foreach_oid(ancestor, leaf->ancestors)
+		give_way_note_table(ancestor);
 
 	/* Only one process may exceed its share of the lock table, as on stock. */
 	if (running.locks >= max_locks_per_xact)
