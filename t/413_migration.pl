@@ -346,6 +346,17 @@ $publisher->set(logical_decoding_work_mem => '64kB');
 	ok($log =~ /with all its savepoints/ && $log !~ /ERROR/, 'goes to the worker without an error');
 	$subscriber->set(temp_file_limit => -1);
 
+	$subscriber->inject_fault(path => 'base/pgsql_tmp/*', on => 'write', action => 'full', skip => 3);
+	$log = $subscriber->log_of(
+		sub {
+			$large->query_safe('BEGIN;' . $savepoints->($share + 5) . 'SAVEPOINT late;' . $savepoints->(3));
+			$subscriber->catch_up;
+			$large->query_safe('ROLLBACK TO late; COMMIT');
+			ends_whole('few', 'a rest that fills the disk');
+		});
+	ok($log =~ /with all its savepoints.*No space left/ && $log !~ /ERROR/, 'goes there too');
+	$subscriber->clear_faults;
+
 	# The worker waits for a user at two rows.  Its queue holds 16 MB.
 	my @users = map { $subscriber->background_psql('postgres') } 0, 1;
 	my $sending = "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'LogicalApplySendData'";

@@ -8,7 +8,8 @@
  * again, for ever.  So the leader counts them, and before the lock table is full
  * it keeps the rest of the transaction in a file.  At the commit, what has not
  * been rolled back goes to the worker as changes of the top transaction.  A file
- * that nears temp_file_limit goes there early, with its savepoints, as on stock.
+ * that nears temp_file_limit, or cannot be written, goes there early, with its
+ * savepoints, as on stock.  A BufFile could not be read after a failed write.
  *
  * Reconnecting would not do.  A stock publisher then spills what it has sent
  * before, and may not report the rollback of a savepoint that it has spilled.
@@ -22,24 +23,20 @@
 #include "access/twophase.h"
 #include "libpq/pqformat.h"
 #include "miscadmin.h"
-#include "storage/buffile.h"
+#include "storage/fd.h"
 #include "storage/lock.h"
 #include "utils/guc.h"
 #include "utils/memutils.h"
+#include "utils/wait_event.h"
 
-/* A place in a stream's file.  All zeros is its start. */
-typedef struct Place
-{
-	int64		messages;		/* before it */
-	int			segment;
-	off_t		offset;
-} Place;
+/* A file's tail is written before it grows beyond this. */
+#define TAIL_BYTES	(32 * 1024)
 
 typedef struct Savepoint
 {
 	TransactionId subxid;		/* hash key */
 	bool		is_in_worker;
-	Place		start;
+	int64		start;			/* in the file */
 } Savepoint;
 
 /* What precedes a message's body in the file. */
@@ -59,8 +56,10 @@ typedef struct Stream
 	HTAB	   *savepoints;		/* NULL until it has one */
 	int64		locks;			/* also of those rolled back, which stay open */
 
-	BufFile    *file;			/* NULL while its changes go to the worker */
-	int64		messages;		/* in it, up to where it is written next */
+	bool		has_file;		/* false while its changes go to the worker */
+	File		file;
+	int64		written;		/* up to where the file is valid */
+	StringInfoData tail;		/* whole messages that follow there */
 	int64		bytes;			/* ever written to it */
 } Stream;
 
@@ -91,11 +90,20 @@ remember_stream(TransactionId xid)
 }
 
 static void
+close_file(Stream *stream)
+{
+	FileClose(stream->file);
+	pfree(stream->tail.data);
+	stream->has_file = false;
+	stream->bytes = 0;
+}
+
+static void
 forget_stream(Stream *stream)
 {
 	streams = list_delete_ptr(streams, stream);
-	if (stream->file != NULL)
-		BufFileClose(stream->file);
+	if (stream->has_file)
+		close_file(stream);
 	hash_destroy(stream->savepoints);
 	pfree(stream);
 }
@@ -116,21 +124,43 @@ begin_file(Stream *stream)
 {
 	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
 
-	stream->file = BufFileCreateTemp(true);
+	stream->file = OpenTemporaryFile(true);
+	stream->has_file = true;
+	initStringInfo(&stream->tail);
 	MemoryContextSwitchTo(caller);
 	ereport(LOG,
 			errmsg("logical replication worker for subscription \"%s\" will write the rest of remote transaction %u to a file, because its savepoints would fill the lock table",
 				   MySubscription->name, stream->xid));
 }
 
-static void
-seek_file(Stream *stream, Place place)
+/* Writes the tail unless that many more bytes fit.  Returns false, with errno set, if that fails. */
+static bool
+make_room(Stream *stream, int64 bytes)
 {
-	if (BufFileSeek(stream->file, place.segment, place.offset, SEEK_SET) != 0)
+	StringInfo	tail = &stream->tail;
+
+	if (tail->len == 0 || tail->len + bytes <= TAIL_BYTES)
+		return true;
+	if (FileWrite(stream->file, tail->data, tail->len, stream->written, WAIT_EVENT_BUFFILE_WRITE) != tail->len)
+		return false;
+	stream->written += tail->len;
+	resetStringInfo(tail);
+	tail->maxlen = TAIL_BYTES + 1;
+	tail->data = repalloc(tail->data, tail->maxlen);
+	return true;
+}
+
+/* Reads a part of one message, and moves the offset past it. */
+static void
+read_file(const Stream *stream, int64 *offset, void *into, int length)
+{
+	if (*offset >= stream->written)
+		memcpy(into, stream->tail.data + (*offset - stream->written), length);
+	else if (FileRead(stream->file, into, length, *offset, WAIT_EVENT_BUFFILE_READ) != length)
 		ereport(ERROR,
 				errcode_for_file_access(),
-				errmsg("could not seek in the temporary file of remote transaction %u", stream->xid));
-	stream->messages = place.messages;
+				errmsg("could not read file \"%s\": %m", FilePathName(stream->file)));
+	*offset += length;
 }
 
 /* Notes the subtransaction that the stream's next change belongs to. */
@@ -150,15 +180,12 @@ note_savepoint(Stream *stream, TransactionId subxid)
 	if (is_known)
 		return;
 
-	if (stream->file == NULL && is_crowded())
+	if (!stream->has_file && is_crowded())
 		begin_file(stream);
-	savepoint->is_in_worker = stream->file == NULL;
-	memset(&savepoint->start, 0, sizeof(Place));
-	savepoint->start.messages = stream->messages;
+	savepoint->is_in_worker = !stream->has_file;
+	savepoint->start = stream->written + stream->tail.len;
 	if (savepoint->is_in_worker)
 		stream->locks++;
-	else
-		BufFileTell(stream->file, &savepoint->start.segment, &savepoint->start.offset);
 }
 
 /* Returns whether a message of a block starts with the subtransaction that it belongs to. */
@@ -214,21 +241,17 @@ send_description(StringInfoData message)
 static void
 send_file(Stream *stream, const StringInfoData *next, bool keeps_savepoints)
 {
-	int64		count = stream->messages;
-	Place		start = {0};
-
-	seek_file(stream, start);
-	for (int64 i = 0; i < count; i++)
+	for (int64 offset = 0; offset < stream->written + stream->tail.len;)
 	{
 		StringInfoData message;
 		Header		header;
 
-		BufFileReadExact(stream->file, &header, sizeof(header));
+		read_file(stream, &offset, &header, sizeof(header));
 		begin_message(&message, next);
 		pq_sendbyte(&message, (uint8) header.type);
 		pq_sendint32(&message, keeps_savepoints ? header.subxid : stream->xid);
 		enlargeStringInfo(&message, header.length);
-		BufFileReadExact(stream->file, message.data + message.len, header.length);
+		read_file(stream, &offset, message.data + message.len, header.length);
 		message.len += header.length;
 		if (header.type == LOGICAL_REP_MSG_RELATION)
 			send_description(message);
@@ -236,9 +259,7 @@ send_file(Stream *stream, const StringInfoData *next, bool keeps_savepoints)
 			record_dispatch(message);
 		progress_report_if_due(true);
 	}
-	BufFileClose(stream->file);
-	stream->file = NULL;
-	stream->bytes = 0;
+	close_file(stream);
 }
 
 /* Returns whether the files leave room under temp_file_limit for the copy that core makes if its worker is slow. */
@@ -265,39 +286,43 @@ take_change(Stream *stream, const StringInfoData *message)
 	header.subxid = pq_getmsgint(&body, sizeof(TransactionId));
 	header.length = body.len - body.cursor;
 	note_savepoint(stream, header.subxid);
-	if (stream->file == NULL)
+	if (!stream->has_file)
 		return false;
 
 	stream->bytes += sizeof(header) + header.length;
 	if (!files_fit())
-	{
 		ereport(LOG,
 				errmsg("logical replication worker for subscription \"%s\" will apply remote transaction %u with all its savepoints, because its file would take more than half of \"temp_file_limit\"",
 					   MySubscription->name, stream->xid));
-		send_file(stream, message, true);
-		stream->is_counted = false;
-		return false;
+	else if (!make_room(stream, (int64) sizeof(header) + header.length))
+		ereport(LOG,
+				errmsg("logical replication worker for subscription \"%s\" will apply remote transaction %u with all its savepoints, because it could not write to file \"%s\": %m",
+					   MySubscription->name, stream->xid, FilePathName(stream->file)));
+	else
+	{
+		appendBinaryStringInfoNT(&stream->tail, &header, sizeof(header));
+		appendBinaryStringInfoNT(&stream->tail, body.data + body.cursor, header.length);
+		if (header.type == LOGICAL_REP_MSG_RELATION)
+			describe_to_leader(body);
+		return true;
 	}
-	BufFileWrite(stream->file, &header, sizeof(header));
-	BufFileWrite(stream->file, body.data + body.cursor, header.length);
-	stream->messages++;
-	if (header.type == LOGICAL_REP_MSG_RELATION)
-		describe_to_leader(body);
-	return true;
+	send_file(stream, message, true);
+	stream->is_counted = false;
+	return false;
 }
 
 /* Drops from the file all since the savepoint's first change, as core does.  Returns whether that is all to do. */
 static bool
 roll_back(Stream *stream, TransactionId subxid)
 {
-	const Savepoint *savepoint = stream->file != NULL ? hash_search(stream->savepoints, &subxid, HASH_FIND, NULL) : NULL;
+	const Savepoint *savepoint = stream->has_file ? hash_search(stream->savepoints, &subxid, HASH_FIND, NULL) : NULL;
 
 	if (savepoint == NULL)
 		return false;
 
 	/* It may have gone with an earlier one of the same rollback. */
-	if (savepoint->start.messages < stream->messages)
-		seek_file(stream, savepoint->start);
+	stream->written = Min(stream->written, savepoint->start);
+	stream->tail.len = (int) Min(stream->tail.len, savepoint->start - stream->written);
 	return !savepoint->is_in_worker;
 }
 
@@ -309,7 +334,7 @@ finish_stream(TransactionId xid, const StringInfoData *end)
 
 	if (stream == NULL)
 		return;
-	if (stream->file != NULL)
+	if (stream->has_file)
 	{
 		StringInfoData message;
 
