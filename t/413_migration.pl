@@ -357,6 +357,16 @@ $publisher->set(logical_decoding_work_mem => '64kB');
 	ok($log =~ /with all its savepoints.*No space left/ && $log !~ /ERROR/, 'goes there too');
 	$subscriber->clear_faults;
 
+	my $directory = $subscriber->data_dir . '/base/pgsql_tmp';
+	chmod 0500, $directory or die $!;
+	$log = $subscriber->log_of(
+		sub {
+			$large->query_safe('BEGIN;' . $savepoints->($share + 5) . 'COMMIT');
+			ends_whole('few', 'a rest for which no file can be created');
+		});
+	ok($log =~ /with all its savepoints: could not create/ && $log !~ /ERROR/, 'goes to the worker at once');
+	chmod 0700, $directory or die $!;
+
 	# The worker waits for a user at two rows.  Its queue holds 16 MB.
 	my @users = map { $subscriber->background_psql('postgres') } 0, 1;
 	my $sending = "SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'LogicalApplySendData'";

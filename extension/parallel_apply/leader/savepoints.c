@@ -18,6 +18,7 @@
 
 #include "savepoints.h"
 
+#include "../errors.h"
 #include "../rows/sources.h"
 #include "../transactions/progress.h"
 #include "access/twophase.h"
@@ -120,12 +121,29 @@ is_crowded(void)
 }
 
 static void
+create_file(void *file)
+{
+	*(File *) file = OpenTemporaryFile(true);
+}
+
+/* Gives the stream a file, or leaves it to core if there can be none. */
+static void
 begin_file(Stream *stream)
 {
-	MemoryContext caller = MemoryContextSwitchTo(TopMemoryContext);
+	MemoryContext caller = CurrentMemoryContext;
+	ErrorData  *error = catch_error(create_file, &stream->file, caller);
 
-	stream->file = OpenTemporaryFile(true);
+	if (error != NULL)
+	{
+		ereport(LOG,
+				errmsg("logical replication worker for subscription \"%s\" will apply remote transaction %u with all its savepoints: %s",
+					   MySubscription->name, stream->xid, error->message));
+		stream->is_counted = false;
+		return;
+	}
+
 	stream->has_file = true;
+	MemoryContextSwitchTo(TopMemoryContext);
 	initStringInfo(&stream->tail);
 	MemoryContextSwitchTo(caller);
 	ereport(LOG,
