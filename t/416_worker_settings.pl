@@ -29,7 +29,7 @@ $subscriber->query(
 	ALTER TABLE noisy ENABLE ALWAYS TRIGGER set_locally;
 	CREATE ROLE team SUPERUSER; CREATE ROLE member LOGIN SUPERUSER;
 	ALTER ROLE member SET role = team; ALTER ROLE member SET work_mem = '7MB';
-	ALTER ROLE member SET default_transaction_read_only = on});
+	ALTER ROLE member SET default_transaction_read_only = on; ALTER ROLE member SET client_encoding = 'LATIN1'});
 $subscriber->join_publisher(with => 'run_as_owner, streaming = off');
 $subscriber->query('ALTER SUBSCRIPTION subscriber OWNER TO member');
 $subscriber->backlog("INSERT INTO days SELECT '2020-01-01'::timestamp + i * interval '1 day', 0 FROM generate_series(1, 100) i");

@@ -29,6 +29,7 @@ typedef struct Pool
 	Oid			user;
 	Oid			role;			/* that the setting "role" names, or invalid */
 	bool		is_superuser;
+	int			client_encoding;
 	TimestampTz reload_time;	/* when the leader read the configuration */
 	Oid			subscription;
 	TransactionId subscription_version;

@@ -8,6 +8,8 @@
 #include "postgres.h"
 
 #include "access/parallel.h"
+#include "access/xact.h"
+#include "mb/pg_wchar.h"
 #include "miscadmin.h"
 #include "pool.h"
 #include "postmaster/interrupt.h"
@@ -51,6 +53,7 @@ settings_share(Size size)
 	SerializeGUCState(size, shared_settings());
 	pool->role = GetCurrentRoleId();
 	pool->is_superuser = current_role_is_superuser;
+	pool->client_encoding = pg_get_client_encoding();
 	pool->reload_time = PgReloadTime;
 	AtEOXact_GUC(false, level);
 }
@@ -63,6 +66,11 @@ settings_share(Size size)
 void
 settings_adopt(void)
 {
+	/* An encoding's conversions must have been loaded beforehand. */
+	StartTransactionCommand();
+	PrepareClientEncoding(pool->client_encoding);
+	CommitTransactionCommand();
+
 	InitializingParallelWorker = true;
 	RestoreGUCState(shared_settings());
 	InitializingParallelWorker = false;
