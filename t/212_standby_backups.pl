@@ -76,6 +76,14 @@ $standby->query('SELECT pg_wal_replay_pause()');
 like($standby->error_of("SELECT pg_backup_start('paused')"), qr/needs full-page images.*Replay is paused/s, 'a paused standby says so');
 $standby->query('SELECT pg_wal_replay_resume()');
 $primary->wait_until('SHOW full_page_writes', 'off');
+$primary->query('CHECKPOINT');
+$primary->wait_for_catchup($standby);
+
+$primary->set('pg_headway.hold_async_senders' => 'on', synchronous_standby_names => 'absent');
+$standby->set(wal_receiver_timeout => '5s');
+like($standby->error_of("SELECT pg_backup_start('held')"), qr/needs full-page images.*hold_async_senders/s,
+	'so does one that is held while the quorum is down');
+$standby->set(wal_receiver_timeout => '1min');
 $primary->stop;
 
 $cascaded->set(wal_receiver_timeout => '2s');

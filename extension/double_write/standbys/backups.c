@@ -148,7 +148,8 @@ await_images(void)
 					"Try again when the standby is streaming, or take the backup from the primary.");
 		else if (is_overdue && !wal_has_images() && !(noticed_needs() & NEED_FOR_BACKUP))
 			give_up("The primary has not answered within \"wal_receiver_timeout\".",
-					"The primary may be unreachable from the standby that feeds this one, or have \"full_page_writes\" turned off.");
+					"The primary may be unreachable from the standby that feeds this one, or have \"full_page_writes\" turned off. "
+					"With \"pg_headway.hold_async_senders\", it cannot answer while its synchronous standbys are down; take the backup from the primary then.");
 
 		WaitLatch(MyLatch, WL_LATCH_SET | WL_TIMEOUT | WL_EXIT_ON_PM_DEATH, POLL_MS, double_write_waits.backup_images);
 		ResetLatch(MyLatch);
