@@ -65,6 +65,22 @@ like(
 	status('lazy_snapshots'),
 	qr/^t\|[^:]*plugin that is not known[^:]*: unknown\. [^:]*two phases[^:]*: two_phase\.$/,
 	'lazy snapshots name those of unknown plugins, and of two-phase decoding');
+
+$node->query("SELECT pg_create_physical_replication_slot('successor')");
+my $successor = $node->new_standby('successor');
+$successor->configure(primary_slot_name => 'successor', hot_standby_feedback => 'on', primary_conninfo => $node->connstr('postgres'));
+$successor->start;
+$node->wait_until("SELECT xmin IS NOT NULL FROM pg_replication_slots WHERE slot_name = 'successor'");
+$node->query("SELECT pg_create_logical_replication_slot('synced', 'pgoutput', failover => true)");
+$node->wait_for_catchup($successor);
+$successor->query('SELECT pg_sync_replication_slots()');
+$node->query("SELECT pg_logical_emit_message(true, 'onward', '')");
+$node->query("SELECT pg_replication_slot_advance('synced', pg_current_wal_lsn())");
+$node->wait_for_catchup($successor);
+$successor->query('SELECT pg_sync_replication_slots()');
+is(status('batch_decoded_output', $successor), 't|', 'a slot that a standby synchronizes needs no detail');
+$successor->stop;
+$node->wait_until('SELECT NOT bool_or(active) FROM pg_replication_slots');
 $node->query('SELECT pg_drop_replication_slot(slot_name) FROM pg_replication_slots');
 
 $node->configure(wal_level => 'replica');

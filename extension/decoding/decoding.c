@@ -14,6 +14,7 @@
 #include "filter/filter.h"
 #include "miscadmin.h"
 #include "output/output.h"
+#include "replication/slotsync.h"
 #include "replication/walsender.h"
 #include "slot_counters.h"
 #include "snapshots/lazy_snapshots.h"
@@ -44,7 +45,7 @@ static void
 start_decoding(SnapBuild *builder)
 {
 	slot_counters_attach(builder->in_slot_creation);
-	slot_note_reader(READS_BY_SQL, !am_walsender && !builder->in_slot_creation);
+	slot_note_reader(READS_BY_SQL, !am_walsender && !builder->in_slot_creation && !IsSyncingReplicationSlots());
 	assign_lazy_snapshots(lazy_snapshots, NULL);
 	assign_batched_output(batch_decoded_output, NULL);
 	assign_filter(skip_unpublished_changes, NULL);
