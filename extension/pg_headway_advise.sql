@@ -219,8 +219,10 @@ WITH ours AS (
              (3, blocked >= 0.5, 'no gain', finding || ' They wait for a client, which is the limit.', NULL),
              (4, true, 'no gain', finding || ' They have too few messages to gather.', NULL)) AS verdict
   UNION ALL
-    SELECT 'apply_workers', 0, 1, true, 'no gain', 'No subscription is enabled.', NULL
-    WHERE NOT EXISTS (SELECT FROM appliers)
+    SELECT 'apply_workers', 0, verdict.*
+    FROM (VALUES
+             (1, pg_is_in_recovery(), 'no gain', 'A standby runs no subscription. Ask on the primary.', NULL),
+             (2, NOT EXISTS (SELECT FROM appliers), 'no gain', 'No subscription is enabled.', NULL)) AS verdict
   UNION ALL
     SELECT 'apply_workers', oid, verdict.*
     FROM appliers,
@@ -236,6 +238,7 @@ WITH ours AS (
              (5, gain < 1.1, 'unknown',
               finding || ' track_commit_timestamp prevents merging, so only large or costly transactions would gain.', NULL),
              (6, true, 'helps', finding || format(' It would be roughly %s times as fast.', round(gain, 1)), '4')) AS verdict
+    WHERE NOT pg_is_in_recovery()
 ), advice AS (
     SELECT DISTINCT ON (setting, subject) setting, effect, evidence, better_value
     FROM verdicts

@@ -122,7 +122,7 @@ sub advice_on_standbys
 	$first->start;
 	$primary->wait_for_catchup($first);
 	says($primary, $_, 'no gain', 'synchronous standby') for qw(early_send hold_async_senders);
-	says($first, 'torn_page_protection', 'no gain', 'Ask on the primary');
+	says($first, $_, 'no gain', 'Ask on the primary') for qw(torn_page_protection apply_workers);
 
 	my $archiver = IPC::Run::start(
 		[ qw(pg_receivewal --synchronous -d), $primary->connstr . ' application_name=pg_receivewal', '-D', PostgreSQL::Test::Utils::tempdir ]);
