@@ -67,7 +67,11 @@ warm_up();
 	$subscriber->wait_until('SELECT value = 3 FROM t WHERE id = 1');
 	is($subscriber->query('SELECT max(n) FROM costly'), 0, 'a quick transaction does not wait for a slow one behind it');
 	is($subscriber->applied('retries'), 1, 'although they had been merged');
-	$subscriber->query("SELECT pg_terminate_backend(pid) FROM pg_stat_subscription; ALTER TABLE costly DROP CONSTRAINT costly_n_check");
+
+	# The next leader would run the slow check again, if it got the table's lock first.
+	$subscriber->query('ALTER SUBSCRIPTION subscriber DISABLE');
+	$subscriber->query('SELECT pg_terminate_backend(pid) FROM pg_stat_subscription; ALTER TABLE costly DROP CONSTRAINT costly_n_check');
+	$subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
 	$subscriber->catch_up;
 }
 
