@@ -36,11 +36,11 @@
 
 /*
  * Quicker ones can gain too if they are handed over many at once.  They gain
- * less, so the backlog must first have lasted for a second.
+ * less, so the backlog must first have lasted for three seconds.
  */
 #define QUICK_TRANSACTION	8
 #define SLOW_MERGE			400
-#define LASTING_WINDOWS		25
+#define LASTING_WINDOWS		75
 
 /* The pool must beat inline apply by this factor.  It has lost at once if it is slower by the other. */
 #define MARGIN				1.1
