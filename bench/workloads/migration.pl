@@ -152,6 +152,7 @@ copy_workload(
 	copy_workload(
 		'copy_tiny_tables', '1,000 tables of 10 rows', 0.97,
 		rows => 10_000,
+		settings => { max_locks_per_transaction => 256 },
 		published => "$tables; " . numbered_rows(1, 10) . ';' . in_transactions(999, "EXECUTE format('INSERT INTO t%s TABLE t', i)"),
 		local => $tables);
 }
