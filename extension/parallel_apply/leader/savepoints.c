@@ -126,6 +126,16 @@ create_file(void *file)
 	*(File *) file = OpenTemporaryFile(true);
 }
 
+/* From here on the stream's savepoints go to the worker, as on stock. */
+static void
+leave_to_core(Stream *stream, const char *reason)
+{
+	ereport(LOG,
+			errmsg("logical replication worker for subscription \"%s\" will apply remote transaction %u with all its savepoints: %s",
+				   MySubscription->name, stream->xid, reason));
+	stream->is_counted = false;
+}
+
 /* Gives the stream a file, or leaves it to core if there can be none. */
 static void
 begin_file(Stream *stream)
@@ -135,10 +145,7 @@ begin_file(Stream *stream)
 
 	if (error != NULL)
 	{
-		ereport(LOG,
-				errmsg("logical replication worker for subscription \"%s\" will apply remote transaction %u with all its savepoints: %s",
-					   MySubscription->name, stream->xid, error->message));
-		stream->is_counted = false;
+		leave_to_core(stream, error->message);
 		return;
 	}
 
@@ -309,13 +316,9 @@ take_change(Stream *stream, const StringInfoData *message)
 
 	stream->bytes += sizeof(header) + header.length;
 	if (!files_fit())
-		ereport(LOG,
-				errmsg("logical replication worker for subscription \"%s\" will apply remote transaction %u with all its savepoints, because its file would take more than half of \"temp_file_limit\"",
-					   MySubscription->name, stream->xid));
+		leave_to_core(stream, "its file would take more than half of \"temp_file_limit\"");
 	else if (!make_room(stream, (int64) sizeof(header) + header.length))
-		ereport(LOG,
-				errmsg("logical replication worker for subscription \"%s\" will apply remote transaction %u with all its savepoints, because it could not write to file \"%s\": %m",
-					   MySubscription->name, stream->xid, FilePathName(stream->file)));
+		leave_to_core(stream, psprintf("could not write to file \"%s\": %m", FilePathName(stream->file)));
 	else
 	{
 		appendBinaryStringInfoNT(&stream->tail, &header, sizeof(header));
@@ -325,7 +328,6 @@ take_change(Stream *stream, const StringInfoData *message)
 		return true;
 	}
 	send_file(stream, message, true);
-	stream->is_counted = false;
 	return false;
 }
 

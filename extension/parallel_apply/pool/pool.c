@@ -260,12 +260,13 @@ pool_start(void)
 {
 	int			size = Min(apply_workers, spare_worker_slots());
 	uint32		buffer_size = (uint32) apply_buffer_size * 1024;
-	Size		settings_room = settings_size();
+	Size		settings_room;
 	int			launched = 0;
 
 	Assert(pool == NULL);
 	if (size <= 0)
 		return OBSTACLE_NO_SLOTS;
+	settings_room = settings_size();
 	if (!try_to_create_segment(MAXALIGN(sizeof(Pool)) + buffer_size + settings_room))
 		return OBSTACLE_NO_MEMORY;
 	initialize_pool(size, buffer_size);
