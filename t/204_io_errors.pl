@@ -122,6 +122,17 @@ sub hold_up_staging
 	$session->quit;
 	nothing_is_lost('staging was held up');
 	is($node->query('TABLE without_wal'), 2, 'nor is a page that has no WAL taken back to an older copy');
+
+	# Staging stays held up until the crash, so no batch overwrites the lone copy.
+	$node->query('CHECKPOINT');
+	hold_up_staging();
+	$node->query('UPDATE sound SET version = 7');
+	$node->inject_fault(path => 'pg_serial/*write_log', on => 'write', action => 'ENOSPC', skip => 1, count => 2);
+	is($node->error_of($evict), '', 'at wal_level = minimal too, a copy that cannot be erased stops nothing');
+	my $commit_without_wal = 'CREATE TABLE loaded AS SELECT 1 i';
+	like($node->error_of($commit_without_wal), qr/No space left/, 'but no commit without WAL may pass it');
+	is($node->error_of($commit_without_wal), '', 'until it is erased');
+	nothing_is_lost('a commit erased a copy');
 }
 
 for my $fault (
@@ -231,6 +242,38 @@ sub write_half
 	write_half($standby);
 	$standby->restart;
 	is($standby->query('SELECT sum(i) FROM halved'), 7, 'a standby that stops with such a page repairs it');
+
+	$node->query('CREATE TABLE stuck AS SELECT 1 i');
+	$standby->restartpoint_after($node);
+	$node->query('INSERT INTO stuck VALUES (2)');
+	$node->wait_for_catchup($standby);
+	$standby->write_out;
+	$standby->crash_and_tear($standby->path_of('stuck'));
+	$standby->inject_fault(path => $node->query("SELECT pg_relation_filepath('stuck')"), on => 'write', action => 'ENOSPC');
+	like($standby->log_of(sub { $standby->start }), qr/WARNING: +could not repair file/, 'a standby starts though it cannot repair a page');
+	$node->query("INSERT INTO stuck VALUES (4); $fill_log");
+	$node->wait_for_catchup($standby);
+	is($standby->query('SELECT sum(i) FROM stuck'), 7, 'and has that page in memory');
+	$standby->restart;
+	is($standby->query('SELECT sum(i) FROM stuck'), 7, 'also after another start');
+	$standby->power_cut;
+	$standby->clear_faults;
+	$standby->start;
+	$node->wait_for_catchup($standby);
+	is($standby->query('SELECT sum(i) FROM stuck'), 7, 'the log has kept its copy');
+
+	$node->query('INSERT INTO stuck VALUES (8)');
+	$node->wait_for_catchup($standby);
+	$standby->write_out;
+	$standby->crash_and_tear($standby->path_of('stuck'));
+	$standby->inject_fault(path => $node->query("SELECT pg_relation_filepath('stuck')"), on => 'write', action => 'ENOSPC');
+	$standby->start;
+	$standby->clear_faults;
+	$standby->restartpoint_after($node);
+	is($standby->double_writes('log_bytes_used'), 0, 'once the file is well, a restartpoint frees the log');
+	$standby->power_cut;
+	$standby->start;
+	is($standby->query('SELECT sum(i) FROM stuck'), 15, 'and the page is whole');
 	$standby->stop;
 }
 

@@ -1,4 +1,5 @@
-# A database's file copy is never replayed over a source that has changed since.
+# A database's file copy is never replayed over a source that has changed since,
+# and one whose source is missing stops no server.
 use strict;
 use warnings FATAL => 'all';
 
@@ -112,5 +113,23 @@ $primary->settle_disk;
 $primary->start;
 $standby->wait_for_catchup($primary);
 is(rows_in($primary, 'after_failover'), '{1,2,3,100}|{1,2,3,100}', 'a rewound server replays a copy whose template is newer');
+
+# Replay moves a directory that the rewind has removed, so this server loses that database, as on stock.
+$primary->promote;
+add($standby, 'origin', -2);
+$standby->stop;
+$primary->query('ALTER DATABASE kept SET TABLESPACE elsewhere');
+add($primary, 'kept', 101);
+rewind($standby, $primary);
+$standby->settle_disk;
+like($standby->log_of(sub { is($standby->refusal, '', 'a server that is rewound across a move opens') }),
+	qr/database \d+ lacks pages/, 'and warns of the moved database');
+$standby->restartpoint_after($primary);
+$standby->restart;
+add($primary, $_, 5) for qw(kept origin);
+$primary->wait_for_catchup($standby);
+is(rows_in($standby, 'origin'), '{1,2,3,4,5}|{1,2,3,4,5}', 'after a restart too, replay goes on for the other databases');
+$standby->promote;
+ok(!-e $standby->state_file('moved_databases'), 'the list ends with recovery');
 
 done_testing();

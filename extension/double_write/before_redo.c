@@ -196,7 +196,7 @@ is_needless_lock(XLogReaderState *record, uint8 block_id)
 		(info == XLOG_HASH_DELETE || info == XLOG_HASH_MOVE_PAGE_CONTENTS || info == XLOG_HASH_SQUEEZE_PAGE);
 }
 
-/* Reads a block for its redo routine, unless it is doomed or needless, and notes the copy that the change owes. */
+/* Reads a block for its redo routine, unless it is doomed, needless or lost, and notes the copy that the change owes. */
 Buffer
 read_for_redo(XLogReaderState *record, uint8 block_id, ReadBufferMode mode)
 {
@@ -207,7 +207,7 @@ read_for_redo(XLogReaderState *record, uint8 block_id, ReadBufferMode mode)
 	bool		may_have_past;
 	Buffer		buffer;
 
-	if (mode == RBM_NORMAL && (record_block_is_doomed(record, block_id) || is_needless_lock(record, block_id)))
+	if (mode == RBM_NORMAL && (record_block_is_doomed(record, block_id) || is_needless_lock(record, block_id) || block_was_lost_in_move(block)))
 		return InvalidBuffer;
 
 	/*

@@ -36,6 +36,7 @@ double_write_init(void)
 	writeout_hooks = &hooks;
 
 	staging_init();
+	live_log_init();
 	stages_init();
 	owed_copies_init();
 	helper_posts_init();
@@ -47,6 +48,7 @@ double_write_init(void)
 	consistency_init();
 	drops_init();
 	file_copies_init();
+	moved_databases_init();
 	modes_init();
 	double_write_views_init();
 }

@@ -76,7 +76,7 @@ flush_once(void)
 	if (staged >= double_write_buffers / 4)
 		return stages_write_home(begin + staged, LOG);
 
-	if (begin < stages_logged())
+	if (begin < staging_logged())
 		nap(PACE_MS, 0);
 	else if (staged < stages_worthwhile_pages())
 		nap(GATHER_MS, WL_LATCH_SET);
@@ -89,7 +89,7 @@ trim_once(void)
 {
 	nap(WATCH_MS, WL_LATCH_SET);
 	standby_needs_poll();
-	return !stages_trim_is_due() || stages_trim(LOG);
+	return !live_log_trim_is_due() || stages_trim(LOG);
 }
 
 static void

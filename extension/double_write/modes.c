@@ -114,6 +114,18 @@ durable_redo(void)
 	return redo;
 }
 
+/* Sends pages through the log, which is open. */
+static void
+use_log(WriteMode mode)
+{
+	change_mode(mode);
+	modes->warned_of_tears = false;
+	if (mode == MODE_EXPOSED)
+		copies_lost_until_now();
+	helpers_launch();
+	ereport(IsUnderPostmaster ? LOG : DEBUG1, errmsg("double writes have started"));
+}
+
 /* Starts double writes.  Images may stop once this has succeeded. */
 static bool
 start_log(int elevel)
@@ -122,14 +134,9 @@ start_log(int elevel)
 	bool		exposed = pages_are_exposed();
 
 	modes->start_failed = false;
-	if (stages_open_log(Max(redo, modes->pending_redo), redo, replay_needs_log(), elevel))
+	if (live_log_open(Max(redo, modes->pending_redo), redo, replay_needs_log(), elevel))
 	{
-		change_mode(exposed ? MODE_EXPOSED : MODE_DOUBLE_WRITES);
-		modes->warned_of_tears = false;
-		if (exposed)
-			copies_lost_until_now();
-		helpers_launch();
-		ereport(IsUnderPostmaster ? LOG : DEBUG1, errmsg("double writes have started"));
+		use_log(exposed ? MODE_EXPOSED : MODE_DOUBLE_WRITES);
 
 		/* An idle server would otherwise stay exposed. */
 		if (exposed && modes->recovery_is_over && AmCheckpointerProcess() && !RecoveryInProgress())
@@ -161,7 +168,9 @@ close_log(void)
 	change_mode(MODE_CLOSING);
 	PG_TRY();
 	{
-		closed = stages_close_log(LOG);
+		closed = stages_empty_log(LOG);
+		if (closed)
+			live_log_close();
 	}
 	PG_FINALLY();
 	{
@@ -414,7 +423,10 @@ modes_checkpointing(XLogRecPtr redo)
 	if (redo >= modes->opened_at && redo < pg_atomic_read_u64(&modes->inherited_until))
 		pg_atomic_write_u64(&modes->inherited_until, redo);
 	if (log_is_in_use())
-		stages_checkpointing(redo, completed_redo());
+	{
+		stages_write_home(staging_end(), ERROR);
+		live_log_checkpointing(redo, completed_redo());
+	}
 	if (current_mode() == MODE_EXPOSED)
 		change_mode(MODE_EXPOSURE_ENDING);
 	LWLockRelease(double_write_locks.mode);
@@ -428,7 +440,7 @@ modes_checkpointed(void)
 	standby_needs_maintain();
 	copies_needed_from(completed_redo());
 	if (log_is_in_use())
-		stages_checkpointed(completed_redo());
+		live_log_checkpointed(completed_redo());
 	if (current_mode() == MODE_EXPOSURE_ENDING)
 		change_mode(MODE_DOUBLE_WRITES);
 	if (log_is_in_use() && modes->wanted != PROTECTION_DOUBLE_WRITES &&
@@ -450,6 +462,7 @@ start_up(const ControlFileData *control)
 	bool		may_lack_images = InRecovery &&
 		(was_on || !control->checkPointCopy.fullPageWrites || control->backupEndPoint != InvalidXLogRecPtr);
 	XLogRecPtr	bound = Max(control->checkPoint, control->minRecoveryPoint);
+	const LogMarker *unfinished;
 
 	/*
 	 * Files can have pages from as far as replay is bound to get, and no
@@ -462,7 +475,7 @@ start_up(const ControlFileData *control)
 		bound = Max(bound, scanned);
 		copies_lost_until(bound);
 	}
-	repair_pages(control, bound);
+	unfinished = repair_pages(control, bound);
 	copies_needed_from(control->checkPointCopy.redo);
 
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
@@ -473,9 +486,14 @@ start_up(const ControlFileData *control)
 	set_images(control->checkPointCopy.fullPageWrites, InvalidXLogRecPtr);
 	change_mode(MODE_DIRECT);
 
+	if (unfinished != NULL)
+	{
+		live_log_resume(unfinished, bound);
+		use_log(MODE_DOUBLE_WRITES);
+	}
 	/* Even if the WAL begins with images, it may go on without. */
-	if (modes->wanted == PROTECTION_DOUBLE_WRITES || replay_needs_log() ||
-		(was_on && InRecovery && modes->wanted != PROTECTION_OFF))
+	else if (modes->wanted == PROTECTION_DOUBLE_WRITES || replay_needs_log() ||
+			 (was_on && InRecovery && modes->wanted != PROTECTION_OFF))
 		start_log(WARNING);
 	else
 		log_file_remove();

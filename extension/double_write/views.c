@@ -31,7 +31,7 @@ headway_double_writes(PG_FUNCTION_ARGS)
 	for (int i = 0; i < IMAGES_SAVED; i++)
 		values[column++] = counter_datum(&double_write_counters[i]);
 	values[column++] = Int64GetDatum((int64) (staging_end() - oldest));
-	values[column++] = Int64GetDatum((int64) stages_log_bytes_used());
+	values[column++] = Int64GetDatum((int64) live_log_bytes_used());
 	values[column++] = TimestampTzGetDatum(headway_stats_reset_time());
 	for (int i = IMAGES_SAVED; i < DOUBLE_WRITE_COUNTERS; i++)
 		values[column++] = counter_datum(&double_write_counters[i]);
@@ -106,9 +106,9 @@ explain_log(StringInfo detail)
 		add_sentence(detail, "Double writes do not protect from a power cut, because \"fsync\" is off.");
 	if (stages_are_held_up())
 		add_sentence(detail, "A file cannot be written, so checkpoints fail and other writes are slow. The server log names it.");
-	if (stages_growth_has_failed())
+	if (live_log_growth_has_failed())
 		add_sentence(detail, "The double-write log cannot grow, which costs more writes and syncs. Make room on the disk of the data directory.");
-	else if (stages_log_is_too_small())
+	else if (live_log_is_too_small())
 		add_sentence(detail, "The double-write log fills between checkpoints, which costs more writes and syncs. Raise \"pg_headway.double_write_log_size\", and restart.");
 	if (!helper_is_running(HELPER_FLUSHER) || !helper_is_running(HELPER_TRIMMER))
 		add_sentence(detail, "Backends do the work of a helper that is not running. If this lasts, raise \"max_worker_processes\".");

@@ -172,27 +172,32 @@ home_write_staged(const uint64 *numbers, int count, int elevel)
 	return true;
 }
 
-/* Writes a page from the log to its file.  Returns false if it has none: replay will make one, or needs none. */
-bool
-home_restore(const BufferTag *tag, const char *page)
+/* Writes a page from the log to its file.  A write that fails is reported at elevel. */
+Restoration
+home_restore(const BufferTag *tag, const char *page, int elevel)
 {
 	char		path[MAXPGPATH];
 	struct iovec run = {unconstify(char *, page), BLCKSZ};
 	int			fd = open_segment(tag, path);
+	Restoration result = RESTORE_NEEDLESS;
 	off_t		size;
 
 	if (fd < 0)
 	{
 		if (errno != ENOENT)
 			report_file_failure(FATAL, "open", path);
-		return false;
+		return result;
 	}
 
 	size = lseek(fd, 0, SEEK_END);
-	if (size < 0 || (offset_of(tag) < size && !write_run(fd, tag, &run, 1)))
+	if (size < 0)
 		report_file_failure(FATAL, "repair", path);
+	if (offset_of(tag) < size)
+		result = write_run(fd, tag, &run, 1) ? RESTORED : RESTORE_FAILED;
+	if (result == RESTORE_FAILED)
+		report_file_failure(elevel, "repair", path);
 	close_segment(fd, path, FATAL);
-	return offset_of(tag) < size;
+	return result;
 }
 
 /* Whether the block reads as the given page. */

@@ -6,6 +6,8 @@
  *
  *	page_writes.c		sends a page through the log, or straight to its file
  *	stages.c			moves staged pages to the log, then home, then frees the log
+ *	lone_writes.c		takes single pages home while the stages cannot
+ *	live_log.c			the head, tail and marker of the log in use
  *	owed_copies.c		which pages need a copy
  *	home_files.c		writes and syncs relation files
  *	staging.c			pages on their way to disk, in shared memory
@@ -35,27 +37,58 @@ typedef struct PageCopy
 	bool		standard;		/* the page's hole holds nothing of value */
 } PageCopy;
 
+/* While the marker's file exists, a start must repair pages from the log. */
+typedef struct LogMarker
+{
+	uint64		identity;		/* when the log's file was made */
+	uint64		epoch;
+	XLogRecPtr	redo;			/* pg_control has one of these two */
+	XLogRecPtr	previous_redo;
+	uint64		head;			/* the log reaches at least this far */
+	XLogRecPtr	newest_lsn;		/* and so does the WAL, for pages that it had */
+	LogMap		map;
+} LogMarker;
+
 /* stages.c */
 #define STAGE_RETRY_MS 1000
 
 extern void stages_init(void);
-extern bool stages_open_log(XLogRecPtr redo, XLogRecPtr previous_redo, bool any_size, int elevel);
-extern uint64 stages_logged(void);
-extern uint64 stages_log_bytes_used(void);
-extern bool stages_trim_is_due(void);
-extern bool stages_growth_has_failed(void);
-extern bool stages_log_is_too_small(void);
 extern bool stages_are_held_up(void);
 extern int	stages_worthwhile_pages(void);
 extern bool stages_step_gently(int elevel);
 extern bool stages_write_home(uint64 end, int elevel);
-extern bool stages_write_alone(const PageCopy *copy, const char *page);
 extern bool stages_trim(int elevel);
 extern bool stages_empty_log(int elevel);
 extern void stages_drain(RelFileLocator locator);
-extern void stages_checkpointing(XLogRecPtr redo, XLogRecPtr previous_redo);
-extern void stages_checkpointed(XLogRecPtr redo);
-extern bool stages_close_log(int elevel);
+
+/* lone_writes.c */
+extern bool write_page_alone(const PageCopy *copy, const char *page);
+extern void write_relation_alone(RelFileLocator locator);
+extern void write_staged_alone(void);
+
+/* live_log.c */
+extern void live_log_init(void);
+extern bool live_log_open(XLogRecPtr redo, XLogRecPtr previous_redo, bool any_size, int elevel);
+extern void live_log_resume(const LogMarker *marker, XLogRecPtr as_of);
+extern void live_log_close(void);
+extern int	live_log_batch_pages(void);
+extern uint64 live_log_bytes_used(void);
+extern bool live_log_has_room(void);
+extern bool live_log_can_grow(void);
+extern void live_log_grow(void);
+extern bool live_log_growth_has_failed(void);
+extern bool live_log_is_too_small(void);
+extern bool live_log_append(const uint64 *numbers, int count, int elevel);
+extern void live_log_put_lone_copy(const PageCopy *copy, const char *page);
+extern bool live_log_erase_lone_copy(int elevel);
+extern bool live_log_has_pages_of(RelFileLocator locator);
+extern bool live_log_open_for_reading(LogRing *ring, uint64 *head, int elevel);
+extern bool live_log_trim_is_due(void);
+extern bool live_log_begin_trim(void);
+extern void flush_wal_for_early_loss(void);
+extern bool live_log_move_tail(uint64 tail, int elevel);
+extern void live_log_checkpointing(XLogRecPtr redo, XLogRecPtr previous_redo);
+extern void live_log_checkpointed(XLogRecPtr redo);
 
 /* owed_copies.c.  A buffer's debt is zero, or COPY_OWED with other bits. */
 typedef uint32 Debt;
@@ -102,6 +135,8 @@ extern void staging_cancel(RelFileLocator locator, ForkNumber fork, BlockNumber 
 extern void staging_cancel_page(const BufferTag *tag);
 extern uint64 staging_begin(void);
 extern uint64 staging_end(void);
+extern uint64 staging_logged(void);
+extern void staging_set_logged(uint64 end);
 extern void staging_release(uint64 end);
 extern StagedPage *staged_page(uint64 number);
 extern char *staged_data(uint64 number);
@@ -120,18 +155,7 @@ extern void helper_vacate_post(Helper helper);
 extern bool helper_is_running(Helper helper);
 extern void helper_wake(Helper helper);
 
-/* log_file.c.  While the marker's file exists, a start must repair pages from the log. */
-typedef struct LogMarker
-{
-	uint64		identity;		/* when the log's file was made */
-	uint64		epoch;
-	XLogRecPtr	redo;			/* pg_control has one of these two */
-	XLogRecPtr	previous_redo;
-	uint64		head;			/* the log reaches at least this far */
-	XLogRecPtr	newest_lsn;		/* and so does the WAL, for pages that it had */
-	LogMap		map;
-} LogMarker;
-
+/* log_file.c */
 extern const StateKind log_file_kind;
 extern const StateKind log_marker_kind;
 
@@ -146,10 +170,18 @@ extern void log_file_close(const LogRing *ring);
 extern bool log_file_write(const LogRing *ring, uint64 position, void *data, size_t length, int elevel);
 
 /* home_files.c */
+typedef enum Restoration
+{
+	RESTORED,
+	RESTORE_NEEDLESS,			/* there is no such block: replay makes it, or
+								 * needs none */
+	RESTORE_FAILED,
+} Restoration;
+
 extern bool home_write_staged(const uint64 *numbers, int count, int elevel);
 extern const char *home_replace(const BufferTag *tag, const char *page, char *path);
 extern bool home_may_be_half_written(const BufferTag *tag, const char *page);
-extern bool home_restore(const BufferTag *tag, const char *page);
+extern Restoration home_restore(const BufferTag *tag, const char *page, int elevel);
 extern bool home_sync_logged(const LogRing *ring, uint64 end, int elevel);
 extern bool home_is_logged(const LogRing *ring, uint64 end, RelFileLocator locator);
 

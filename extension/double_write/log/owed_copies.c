@@ -154,7 +154,7 @@ copies_lost_until_now(void)
 	pg_atomic_fetch_sub_u32(&debts->movers, 1);
 }
 
-/* A failed write may have torn a page with this LSN.  Its copy is needed until a checkpoint has written it again. */
+/* A failed write may have left a page with this LSN torn.  Its copy is needed until a checkpoint has written it again. */
 void
 copies_must_outlast(XLogRecPtr page_lsn)
 {

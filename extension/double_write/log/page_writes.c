@@ -34,7 +34,7 @@ stage(const PageCopy *copy, const char *page)
 	 * Wake the flusher to start its timer, and again when a batch is worth
 	 * it.
 	 */
-	unlogged = number + 1 - stages_logged();
+	unlogged = number + 1 - staging_logged();
 	if (unlogged == 1 || unlogged == stages_worthwhile_pages())
 		helper_wake(HELPER_FLUSHER);
 	return true;
@@ -123,7 +123,7 @@ write_page(SMgrRelation reln, BufferDesc *buf, const char *page)
 		if (stage(&copy, page))
 			return;
 		owed_copy_put_back(buf, debt);
-		if (!await_staging() && stages_write_alone(&copy, page))
+		if (!await_staging() && write_page_alone(&copy, page))
 			return;
 	}
 	smgrwrite(reln, BufTagGetForkNum(&buf->tag), buf->tag.blockNum, page, false);

@@ -19,6 +19,8 @@
 typedef struct Staging
 {
 	pg_atomic_uint64 begin;		/* the oldest page's number */
+	pg_atomic_uint64 logged;	/* that of the first that has not passed the
+								 * log */
 	pg_atomic_uint64 end;		/* the next page's */
 	pg_atomic_uint64 buckets[FLEXIBLE_ARRAY_MEMBER];	/* one past the newest */
 } Staging;
@@ -69,12 +71,31 @@ staging_end(void)
 	return end;
 }
 
+/* The number of the first page that has not passed the log. */
+uint64
+staging_logged(void)
+{
+	uint64		logged = pg_atomic_read_u64(&staging->logged);
+
+	pg_read_barrier();
+	return logged;
+}
+
+/* The pages before end have durable copies, or need none.  The caller holds the log lock. */
+void
+staging_set_logged(uint64 end)
+{
+	Assert(LWLockHeldByMeInMode(double_write_locks.log, LW_EXCLUSIVE));
+	Assert(end >= staging_logged() && end <= staging_end());
+	pg_atomic_write_membarrier_u64(&staging->logged, end);
+}
+
 /* The pages before end are home.  The caller holds the home lock. */
 void
 staging_release(uint64 end)
 {
 	Assert(LWLockHeldByMeInMode(double_write_locks.home, LW_EXCLUSIVE));
-	Assert(end >= staging_begin() && end <= staging_end());
+	Assert(end >= staging_begin() && end <= staging_logged());
 	pg_atomic_write_membarrier_u64(&staging->begin, end);
 }
 

@@ -120,6 +120,8 @@ file_copies_prepare_replay(XLogReaderState *record)
 	last_copy = record->EndRecPtr;
 
 	copy = (xl_dbase_create_file_copy_rec *) XLogRecGetData(record);
+	if (copy->db_id == copy->src_db_id)
+		database_is_moving(copy->db_id);
 	path = GetDatabasePath(copy->db_id, copy->tablespace_id);
 	completed = last_copy <= old_copy && access(path, F_OK) == 0;
 	pfree(path);

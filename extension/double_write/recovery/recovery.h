@@ -10,6 +10,7 @@
  *	drops.c				what a drop or truncation owes to the log and to replay
  *	doomed_blocks.c		blocks that later WAL destroys, which replay leaves alone
  *	file_copies.c		databases that are made or moved by copying files
+ *	moved_databases.c	databases that a backup or a rewind may have missed
  *	newest_pages.c		what pg_rewind reads from this server
  */
 #ifndef DOUBLE_WRITE_RECOVERY_H
@@ -24,7 +25,7 @@ extern void consistency_init(void);
 /* repair.c */
 extern bool had_log(void);
 extern XLogRecPtr repair_examine(const ControlFileData *control);
-extern void repair_pages(const ControlFileData *control, XLogRecPtr wal_end);
+extern const LogMarker *repair_pages(const ControlFileData *control, XLogRecPtr wal_end);
 
 /* old_log.c */
 extern const StateKind old_log_kind;
@@ -51,6 +52,11 @@ extern Oid	database_invalidated_by(XLogReaderState *record);
 extern void file_copies_init(void);
 extern void file_copies_checkpoint_replayed(XLogRecPtr redo);
 extern bool file_copies_prepare_replay(XLogReaderState *record);
+
+/* moved_databases.c */
+extern void moved_databases_init(void);
+extern void database_is_moving(Oid database);
+extern bool block_was_lost_in_move(const DecodedBkpBlock *block);
 
 /* newest_pages.c */
 extern void serve_newest_pages(const char *path, int fd, int64 offset, char *data, size_t length);

@@ -16,6 +16,7 @@
 #include "catalog/pg_tablespace_d.h"
 #include "common/relpath.h"
 #include "recovery.h"
+#include "storage/bufmgr.h"
 #include "storage/fd.h"
 #include "utils/timestamp.h"
 
@@ -28,6 +29,9 @@ static bool must_restore = false;
 static const char *why_needless = NULL;
 static int	needless_elevel = WARNING;
 static long examined_ms = 0;
+
+/* Whether a copy has gone to a shared buffer, because its file cannot be written. */
+static bool has_pages_in_buffers = false;
 
 /* Whether double writes were on when this data directory was last used. */
 bool
@@ -212,6 +216,31 @@ wipe_dead_marks(Page page)
 }
 
 /*
+ * Writes a copy home, and returns whether its block exists.  If that fails, the
+ * page waits in a dirty buffer, as an image would, and the log must go on.  That
+ * of an earlier release cannot.
+ */
+static bool
+restore_page(const BatchEntry *entry, const char *page)
+{
+	const BufferTag *tag = &entry->tag;
+	Restoration result = home_restore(tag, page, log_kind != &log_file_kind ? FATAL : has_pages_in_buffers ? DEBUG1 : WARNING);
+
+	if (result == RESTORE_FAILED)
+	{
+		Buffer		buffer = ReadBufferWithoutRelcache(BufTagGetRelFileLocator(tag), BufTagGetForkNum(tag), tag->blockNum,
+													   RBM_ZERO_AND_LOCK, NULL, true);
+
+		memcpy(BufferGetPage(buffer), page, BLCKSZ);
+		MarkBufferDirty(buffer);
+		UnlockReleaseBuffer(buffer);
+		copies_must_outlast(entry->as_of);
+		has_pages_in_buffers = true;
+	}
+	return result != RESTORE_NEEDLESS;
+}
+
+/*
  * Writes the copies home, oldest first, so that the newest stays.  One that is
  * older than the redo pointer would take its page back beyond replay's reach.
  * This can be repeated.
@@ -237,7 +266,7 @@ restore_pages(const LogRing *ring, XLogRecPtr redo, BatchHeader *batch)
 			if (BufTagGetForkNum(&entry.tag) == MAIN_FORKNUM)
 				wipe_dead_marks(page.data);
 			PageSetChecksumInplace(page.data, entry.tag.blockNum);
-			restored += home_restore(&entry.tag, page.data);
+			restored += restore_page(&entry, page.data);
 		}
 	}
 	return restored;
@@ -270,8 +299,11 @@ restore_from_log(XLogRecPtr redo)
 				   examined_ms + TimestampDifferenceMilliseconds(start, GetCurrentTimestamp())));
 }
 
-/* Does what repair_examine() has decided.  Replay is bound to get to wal_end. */
-void
+/*
+ * Does what repair_examine() has decided.  Replay is bound to get to wal_end.
+ * Returns NULL; or if pages still need their copies, the marker to go on from.
+ */
+const LogMarker *
 repair_pages(const ControlFileData *control, XLogRecPtr wal_end)
 {
 	if (why_needless != NULL)
@@ -284,7 +316,7 @@ repair_pages(const ControlFileData *control, XLogRecPtr wal_end)
 		state_file_retire(marker_kind, FATAL);
 	}
 	if (!must_restore)
-		return;
+		return NULL;
 
 	/* A page is staged only after its WAL is durable. */
 	if (scan.newest_lsn > wal_end)
@@ -296,4 +328,7 @@ repair_pages(const ControlFileData *control, XLogRecPtr wal_end)
 				errhint("Put the missing WAL into \"%s\", start as a standby or with \"%s\" to fetch it, or restore a backup.",
 						"pg_wal", RECOVERY_SIGNAL_FILE));
 	restore_from_log(control->checkPointCopy.redo);
+	marker.head = scan.end;
+	marker.newest_lsn = scan.newest_lsn;
+	return has_pages_in_buffers ? &marker : NULL;
 }
