@@ -73,6 +73,10 @@ for my $stock (0, 1)
 	$reader->wait_until("SELECT to_regclass('marker') IS NOT NULL");
 	is($reader->query("CHECKPOINT; SET ROLE exporter; $query_of{headway_recovery}"),
 		$stock, 'a standby that reads the archive is ' . ($stock ? 'unprotected on stock' : 'protected by pg_headway'));
+
+	# postgres_exporter and repmgr take equal positions for no lag, even when the archive has stopped.
+	is($reader->query('SELECT pg_last_wal_receive_lsn() IS NULL, pg_last_xact_replay_timestamp() < now()'),
+		't|t', 'and shows its lag, because it reports no received position');
 }
 
 done_testing();

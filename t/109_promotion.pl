@@ -151,6 +151,47 @@ subtest 'the archive' => sub {
 	$_->stop('immediate') for $restored, $standby;
 };
 
+subtest 'the archive, when the promoted standby has caught up to a recovery target' => sub {
+	my $archive = PostgreSQL::Test::Utils::tempdir();
+	my ($primary, $leader, $chosen) =
+	  Headway::EarlySender->launch_cluster(2, archive_mode => 'on', archive_command => "cp %p $archive/%f");
+	$primary->backup('base');
+	$chosen->stop;
+	$primary->query("INSERT INTO t VALUES ('before')");
+	$primary->commit_unflushed('early', $leader);
+	cmp_ok($leader->counter('wal_receiver', 'early_bytes'), '>', 0, 'the leader takes early WAL');
+	$primary->finish_commits;
+	$primary->inject_fault(path => 'pg_wal/0*', on => 'sync', action => 'stall');
+	my $client = $primary->in_background('SELECT pg_switch_wal()');
+	$primary->wait_for_fault;
+	my $flusher = $primary->in_background("SELECT pg_logical_emit_message(false, '', '', true)");
+	$primary->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE query LIKE '%emit_message%' AND wait_event = 'WALWrite'");
+	$primary->lose_unflushed;
+	$_->finish for $client, $flusher;
+
+	$leader->wait_until("SELECT count(*) = 0 FROM pg_stat_wal_receiver WHERE status = 'streaming'");
+	my $target = $leader->query('SELECT pg_last_wal_receive_lsn()');
+	follow($chosen, $leader);
+	$chosen->configure(recovery_target_lsn => $target, synchronous_standby_names => '');
+	$chosen->start;
+	$chosen->wait_until("SELECT pg_last_wal_replay_lsn() >= '$target'");
+	$chosen->configure(recovery_target_lsn => '');
+	$chosen->restart;
+	$chosen->promote;
+	$chosen->query("INSERT INTO t VALUES ('promoted')");
+	my $last = $chosen->query('SELECT pg_walfile_name(pg_switch_wal())');
+	$chosen->wait_until("SELECT last_archived_wal = '$last' FROM pg_stat_archiver");
+
+	my $restored = Headway::EarlySender->new('restored_past_target');
+	$restored->init_from_backup($primary, 'base');
+	$restored->configure(restore_command => "cp $archive/%f %p", archive_mode => 'off', synchronous_standby_names => '');
+	$restored->set_recovery_mode;
+	$restored->start;
+	$restored->wait_until('SELECT NOT pg_is_in_recovery()');
+	is($restored->rows, 'before early promoted', 'a base backup recovers through a failover during a segment switch');
+	$_->stop('immediate') for $restored, $leader, $chosen;
+};
+
 for my $method (qw(fdatasync fsync open_datasync open_sync))
 {
 	my ($primary, $promoted, $standby) = Headway::EarlySender->launch_cluster(2);

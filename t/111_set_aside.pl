@@ -416,4 +416,22 @@ subtest 'a power cut in a quiet stream' => sub {
 	$cascade->stop('immediate');
 };
 
+subtest 'a follower that has heard one confirmation more' => sub {
+	my ($primary, $leader, $follower) = Headway::EarlySender->launch_cluster(2);
+	my $link = $leader->link_to($primary);
+	$primary->wait_until_early($leader);
+	$primary->commit_unflushed('acknowledged', $leader, $follower);
+	$link->cut;
+	$primary->finish_commits;
+	$primary->wait_for_catchup($follower);
+	$primary->power_cut;
+	is($leader->rows . '|' . $follower->rows, '|acknowledged', 'has replayed what its leader may not');
+
+	follow($follower, $leader);
+	$follower->reload;
+	$leader->wait_until('SELECT count(flush_lsn) = 1 FROM pg_stat_replication');
+	ok($leader->stop('fast', timeout => 60), 'and does not keep the leader from stopping');
+	$follower->stop('immediate');
+};
+
 done_testing();
