@@ -148,4 +148,36 @@ for my $id (3 .. 6)
 	$subscriber->catch_up;
 }
 
+# Neither an extension's key type nor a sibling partition's trigger makes a transaction wait.
+{
+	$subscriber->both('CREATE EXTENSION citext; CREATE TABLE names (id citext PRIMARY KEY)');
+	$publisher->query('CREATE TABLE split (id int PRIMARY KEY)');
+	$subscriber->query(
+		'CREATE TABLE split (id int PRIMARY KEY) PARTITION BY LIST (id);
+		CREATE TABLE split_plain PARTITION OF split DEFAULT; CREATE TABLE split_triggered PARTITION OF split FOR VALUES IN (0);
+		CREATE TRIGGER pass BEFORE INSERT ON split_triggered FOR EACH ROW EXECUTE FUNCTION pass();
+		ALTER TABLE split_triggered ENABLE REPLICA TRIGGER pass');
+	$subscriber->query('ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = off)');
+	$subscriber->backlog("INSERT INTO names VALUES ('a'); INSERT INTO split VALUES (1)");
+	$subscriber->catch_up;
+	push @tables, qw(names split);
+	run_cases(
+		'added tables',
+		[ 'another citext key', 'runs', "INSERT INTO names VALUES ('b')", "INSERT INTO names VALUES ('c')" ],
+		[ 'an equal citext key', 'waits', "DELETE FROM names WHERE id = 'a'", "INSERT INTO names VALUES ('A')" ],
+		[ 'a partition beside one with a trigger', 'runs', 'INSERT INTO split VALUES (2)', 'INSERT INTO split VALUES (3)' ]);
+}
+
+{
+	my $user = $subscriber->background_psql('postgres');
+	$subscriber->both('CREATE TABLE late (id int)');
+	$user->query_safe('BEGIN; LOCK late IN SHARE MODE');
+	$subscriber->query('SELECT headway.reset_stats(); ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION');
+	$subscriber->wait_until("SELECT count(*) FROM pg_locks WHERE relation = 'late'::regclass AND NOT granted", 1);
+	$publisher->query($subscriber->each_of(50, 'INSERT INTO split VALUES (-i)'));
+	$subscriber->catch_up;
+	is($subscriber->applied('parallel_transactions'), 50, "the pool goes on during another table's first copy");
+	$user->quit;
+}
+
 done_testing();

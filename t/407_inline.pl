@@ -226,5 +226,6 @@ $subscriber->configure(track_commit_timestamp => 'on');
 $subscriber->restart;
 drain(100, 'INSERT INTO t1 VALUES (-i)');
 is(most_merged('t1 WHERE id < 0'), 1, 'with track_commit_timestamp nothing is merged');
+is($subscriber->query('SELECT fast_changes, retries FROM headway.apply'), '100|0', 'but each row is applied once, with the state kept for its table');
 
 done_testing();

@@ -172,6 +172,34 @@ cmp_ok($subscriber->applied('merged_transactions'), '>', 1000, 'which are merged
 	cmp_ok($our, '<=', 310, 'a transaction takes no more than one transaction id');
 }
 
+# Two subscriptions update the same rows in opposite orders, one row in each transaction.
+{
+	my $table = 'CREATE TABLE common (id int PRIMARY KEY, %s); INSERT INTO common (id) SELECT generate_series(0, 199);';
+	my @names = qw(up down);
+	my $connection = $publisher->connstr;
+	$subscriber->query(sprintf $table, 'up int, down int');
+	for my $name (@names)
+	{
+		$publisher->query("CREATE DATABASE $name");
+		$publisher->safe_psql($name, sprintf($table, "$name int") . 'CREATE PUBLICATION common FOR TABLE common');
+		$subscriber->query("CREATE SUBSCRIPTION $name CONNECTION '$connection dbname=$name' PUBLICATION common WITH (copy_data = off)");
+	}
+	my $user = $subscriber->background_psql('postgres');
+	my $log = $subscriber->log_of(
+		sub {
+			$user->query_safe('BEGIN; LOCK common');
+			$publisher->safe_psql('up', $subscriber->each_of(2000, 'UPDATE common SET up = i WHERE id = i % 200'));
+			$publisher->safe_psql('down', $subscriber->each_of(2000, 'UPDATE common SET down = i WHERE id = 199 - i % 200'));
+			$subscriber->wait_until("SELECT count(*) FROM pg_locks WHERE relation = 'common'::regclass AND NOT granted", 2);
+			$user->quit;
+			$subscriber->wait_until('SELECT min(up), min(down) FROM common', '1801|1801');
+		});
+	is($subscriber->query("SELECT count(*) FROM headway.apply WHERE subname IN ('up', 'down') AND merged_transactions > 0"),
+		2, 'two subscriptions merge their updates of one table');
+	unlike($log, qr/deadlock/, 'and never wait for each other in a cycle');
+	$subscriber->query("DROP SUBSCRIPTION $_") for @names;
+}
+
 $subscriber->set('pg_headway.debug_force_apply_pool' => 'on');
 for my $case (
 	[ 'waits for its turn', 'SELECT', 'ALTER TABLE t ADD CHECK (id > 0)' ],

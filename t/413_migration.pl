@@ -392,4 +392,36 @@ $publisher->query('BEGIN; SAVEPOINT a; INSERT INTO few SELECT generate_series(1,
 $subscriber->query('ALTER SUBSCRIPTION subscriber ENABLE');
 ends_whole('few', 'a rollback in a transaction that was never streamed');
 
+# Stock descends the index for each row of a backfill, which reads two of its pages, and then locks the row.
+{
+	my $index_reads = "SELECT pg_stat_get_blocks_fetched('backfilled_pkey'::regclass)";
+	$subscriber->both(
+		'CREATE TABLE backfilled (id int PRIMARY KEY, n int) WITH (fillfactor = 40); INSERT INTO backfilled SELECT generate_series(1, 5000), 0');
+	$publisher->query('ALTER PUBLICATION chosen ADD TABLE backfilled');
+	$subscriber->query('CREATE EXTENSION pg_walinspect; ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = false)');
+
+	# Reading ahead would count as well.
+	$subscriber->set(max_parallel_workers_per_gather => 16);
+	my $before = $subscriber->statistics($index_reads);
+	my $start = $subscriber->query('SELECT headway.reset_stats() \gset' . "\nSELECT pg_current_wal_flush_lsn()");
+	$publisher->query('UPDATE backfilled SET n = 1');
+	ends_whole('backfilled', 'a streamed update of a whole table');
+	is($subscriber->query('SELECT serial_streamed, fast_changes FROM headway.apply'), '1|5000', 'keeps its state for the table');
+	is( $subscriber->query(
+			"SELECT count(*) FILTER (WHERE record_type = 'LOCK'), count(*) FILTER (WHERE record_type = 'HOT_UPDATE')
+			FROM pg_get_wal_records_info('$start', pg_current_wal_flush_lsn()) WHERE resource_manager = 'Heap'"),
+		'0|5000', 'locks no row beforehand');
+	cmp_ok($subscriber->statistics($index_reads) - $before, '<', 1000, 'and finds most rows without the index');
+}
+
+{
+	$subscriber->both('CREATE TABLE leftover (id int, n int); ALTER TABLE leftover REPLICA IDENTITY FULL; INSERT INTO leftover SELECT i / 2, 0 FROM generate_series(1, 20) i');
+	like($subscriber->error_of('CREATE UNIQUE INDEX CONCURRENTLY ON leftover (id)'), qr/could not create/, "a table's only index is invalid");
+	$publisher->query('ALTER PUBLICATION chosen ADD TABLE leftover');
+	$subscriber->query('SELECT headway.reset_stats(); ALTER SUBSCRIPTION subscriber REFRESH PUBLICATION WITH (copy_data = false)');
+	$subscriber->backlog('UPDATE leftover SET n = 1');
+	$subscriber->catch_up;
+	is($subscriber->query('SELECT sum(n), (SELECT hashed_lookups > 0 FROM headway.apply) FROM leftover'), '20|t', 'and every row is found without it');
+}
+
 done_testing();

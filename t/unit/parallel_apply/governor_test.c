@@ -148,6 +148,27 @@ long_waits_get_a_trial_if_they_could_overlap(void **state)
 	assert_int_equal(advice_after_stalls(100, 0, true), LEADER_INLINE);
 }
 
+/* Returns the advice after a second of slow transactions, with so many new tables for each eight. */
+static LeaderState
+advice_with_new_tables(int new_tables)
+{
+	Effort		effort = {.elapsed = STEP_US,.transactions = 8,.changes = 8,.commits = 8,.cpu = STEP_US,.new_tables = new_tables};
+	Governor	governor;
+
+	governor_init(&governor);
+	for (int64 now = STEP_US; now < 1000000; now += STEP_US)
+		governor_note_inline(&governor, &effort, PG_INT32_MAX, now);
+	return governor.advice;
+}
+
+static void
+the_first_use_of_tables_starts_no_pool(void **state)
+{
+	assert_int_equal(advice_with_new_tables(8), LEADER_INLINE);
+	assert_int_equal(advice_with_new_tables(1), LEADER_INLINE);
+	assert_int_equal(advice_with_new_tables(0), LEADER_POOLED);
+}
+
 /* Each burst ends just after the pool has been called. */
 static void
 short_bursts_do_not_each_start_a_pool(void **state)
@@ -213,6 +234,7 @@ main(void)
 		cmocka_unit_test(a_pool_that_loses_gets_only_trials),
 		cmocka_unit_test(uneven_work_goes_to_the_pool),
 		cmocka_unit_test(long_waits_get_a_trial_if_they_could_overlap),
+		cmocka_unit_test(the_first_use_of_tables_starts_no_pool),
 		cmocka_unit_test(short_bursts_do_not_each_start_a_pool),
 		cmocka_unit_test(a_pool_that_cannot_help_goes_at_once),
 		cmocka_unit_test(slow_reads_are_read_ahead),
