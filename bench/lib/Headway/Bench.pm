@@ -24,6 +24,11 @@ my $cpu_metric = 'CPU us each';
 # rounds than the second is too often luck.
 my ($fewest_rounds, $fewest_precise_rounds) = (3, 5);
 
+# The README quotes these and the demo's, so they get the second number in any case.
+my %is_headline = map { $_ => 1 } qw(
+  early_send/local_1 double_writes/distant_standby double_writes/oltp_read_write decoding_cost/published
+  decoding_cost/unpublished parallel_apply/small migration/copy migration/whole);
+
 my (@workloads, $loading_feature, $current_run, $terminal);
 
 # PostgreSQL::Test::Utils is about to send standard output to its log.
@@ -130,12 +135,12 @@ sub _add_round ($workload, $run, $result)
 	return;
 }
 
-# $plan has a fixed number of rounds, or else a precision and a deadline.
+# $plan has a fixed number of rounds, or else their least number, a precision and a deadline.
 sub _needs_round ($result, $plan, $seconds_so_far)
 {
 	my $rounds = round_count($result);
 	return $rounds < $plan->{rounds} if $plan->{rounds};
-	return 1 if $rounds < $fewest_rounds;
+	return 1 if $rounds < $plan->{fewest_rounds};
 	return 0 if time + $seconds_so_far / $rounds > $plan->{deadline};
 	return $rounds < $fewest_precise_rounds || !is_precise($result, $plan->{precision});
 }
@@ -196,6 +201,7 @@ sub _run ($mode, $results_directory)
 		my $sharers = 1 + grep { $_->{feature} eq $workload->{feature} } @waiting;
 		my %plan = (
 			rounds => $demo ? 1 : $workload->{rounds} || $rounds,
+			fewest_rounds => $workload->{demo} || $is_headline{ _full_name($workload) } ? $fewest_precise_rounds : $fewest_rounds,
 			precision => $precision,
 			deadline => time + ($end - time) / $sharers);
 
