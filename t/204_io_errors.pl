@@ -274,6 +274,55 @@ sub write_half
 	$standby->power_cut;
 	$standby->start;
 	is($standby->query('SELECT sum(i) FROM stuck'), 15, 'and the page is whole');
+
+	# Each start keeps a lone copy that was not erased, until the room for those is gone.
+	$standby->configure('pg_headway.double_write_log_size' => '1MB', 'pg_headway.double_write_buffers' => '256kB',
+		'pg_headway.double_write_compression' => 'off');
+	$standby->restart;
+	$standby->restartpoint_after($node);
+	$node->query('INSERT INTO stuck VALUES (16)');
+	$node->wait_for_catchup($standby);
+	$standby->write_out;
+	my $error = '';
+	for my $round (0 .. 80)
+	{
+		$standby->stop('immediate', fail_ok => 1);
+		$standby->clear_faults;
+		$standby->inject_fault(path => $node->query("SELECT pg_relation_filepath('stuck')"), on => 'write', action => 'ENOSPC');
+		$standby->start;
+		$node->query('DELETE FROM filler WHERE random() < 0.01');
+		$node->wait_for_catchup($standby);
+
+		# A copy takes one write, or two where it crosses a chunk.
+		$standby->inject_fault(path => 'pg_serial/*write_log', on => 'write', action => 'EIO', skip => 1 + $round % 2) if $round > 0;
+		$error = $standby->error_of("SELECT pg_buffercache_evict_relation('filler')");
+		last if $round > 0 && $error !~ m{Input/output error};
+	}
+	like($error, qr/double-write log is full/, 'a lone copy never overwrites the tail of the log');
+	$standby->stop('immediate', fail_ok => 1);
+	$standby->clear_faults;
+	$standby->configure('pg_headway.double_write_log_size' => 0);
+	$standby->start;
+	is($standby->query('SELECT sum(i) FROM stuck'), 31, 'which still repairs the page');
+
+	# An eviction before redo would keep core from ever raising minRecoveryPoint in that process.
+	$standby->restartpoint_after($node);
+	$node->query('DELETE FROM filler WHERE random() < 0.05');
+	$node->wait_for_catchup($standby);
+	$standby->write_out;
+	$standby->stop('immediate');
+	$standby->configure(shared_buffers => '1MB');
+	$standby->inject_fault(path => $node->query("SELECT pg_relation_filepath('filler')"), on => 'write', action => 'ENOSPC', count => 129);
+	my $refusal = $standby->refusal;
+	like($refusal, qr/FATAL: +could not repair file/, 'a start stops if more pages cannot be written than it has buffers');
+	$standby->clear_faults;
+	$standby->start if $refusal ne '';
+	$node->query('DROP TABLE stuck');
+	my $dropped = $node->lsn('flush');
+	$node->query('DROP TABLE halved');
+	$node->wait_for_catchup($standby);
+	my ($bound) = (run_command([ 'pg_controldata', $standby->data_dir ]))[0] =~ /Minimum recovery ending location: +(\S+)/;
+	is($node->query("SELECT '$bound'::pg_lsn >= '$dropped'"), 't', 'replay raises minRecoveryPoint at a drop');
 	$standby->stop;
 }
 

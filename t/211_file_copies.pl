@@ -115,6 +115,9 @@ $standby->wait_for_catchup($primary);
 is(rows_in($primary, 'after_failover'), '{1,2,3,100}|{1,2,3,100}', 'a rewound server replays a copy whose template is newer');
 
 # Replay moves a directory that the rewind has removed, so this server loses that database, as on stock.
+# That rewind goes back to the checkpoint of a backup, whose end core takes for that of the rewind.
+$standby->query("SELECT pg_backup_start('common', true); SELECT pg_backup_stop(false); SELECT pg_switch_wal()");
+$standby->wait_for_catchup($primary);
 $primary->promote;
 add($standby, 'origin', -2);
 $standby->stop;
@@ -129,7 +132,16 @@ $standby->restart;
 add($primary, $_, 5) for qw(kept origin);
 $primary->wait_for_catchup($standby);
 is(rows_in($standby, 'origin'), '{1,2,3,4,5}|{1,2,3,4,5}', 'after a restart too, replay goes on for the other databases');
+
+# The checkpoint after a promotion is spread, so these pages keep it from ending.
+$primary->query('CREATE TABLE ballast AS SELECT generate_series(1, 20000)');
+$primary->wait_for_catchup($standby);
 $standby->promote;
-ok(!-e $standby->state_file('moved_databases'), 'the list ends with recovery');
+$standby->stop('immediate');
+$standby->set_standby_mode;
+is($standby->refusal, '', 'and as a standby after a crash that follows its promotion') or die 'the standby is lost';
+$standby->promote;
+$standby->query('CHECKPOINT');
+ok(!-e $standby->state_file('moved_databases'), 'the list ends with the first checkpoint after recovery');
 
 done_testing();

@@ -438,6 +438,7 @@ modes_checkpointed(void)
 {
 	LWLockAcquire(double_write_locks.mode, LW_EXCLUSIVE);
 	standby_needs_maintain();
+	moved_databases_checkpointed();
 	copies_needed_from(completed_redo());
 	if (log_is_in_use())
 		live_log_checkpointed(completed_redo());

@@ -300,6 +300,13 @@ live_log_put_lone_copy(const PageCopy *copy, const char *page)
 {
 	LogRing		ring;
 
+	/* A resumed log can end in lone copies, which have taken this room. */
+	if (live->progress.head + BATCH_MAX_SIZE(1) > live->progress.end)
+		ereport(ERROR,
+				errcode(ERRCODE_DISK_FULL),
+				errmsg("the double-write log is full"),
+				errdetail("It is kept for a page that could not be repaired at the last start."),
+				errhint("Correct the failure of that write, and restart."));
 	log_file_open(&ring, &log_file_kind, &live->marker, O_WRONLY, ERROR);
 	batch_begin(batch, log_ring_identity(&ring, live->progress.head), 1);
 	add_to_batch(0, copy, page);

@@ -7,14 +7,16 @@
  * removed before they were copied.  Stock then opens with that database
  * damaged and all others whole, because images stand in for its missing pages.
  * Without images the first such page would stop the server, at any later time.
- * So each database that may be affected is listed in a file until recovery ends.
+ * So each database that may be affected is listed in a file, for as long as a
+ * start may replay that WAL.
  *
- * All of this is private to the startup process.
+ * Only the startup process reads the list.
  */
 #include "postgres.h"
 
 #include "headway.h"
 
+#include "access/xlog_internal.h"
 #include "access/xlogutils.h"
 #include "recovery.h"
 #include "storage/bufmgr.h"
@@ -37,13 +39,24 @@ place_of(Oid database)
 	return place;
 }
 
+/*
+ * Whether replay may be within a backup or a rewind.  Core clears a rewind's
+ * start point early if a backup began at the same checkpoint, and then nothing
+ * tells it from a standby's restart.
+ */
+static bool
+files_may_be_copies(void)
+{
+	return !XLogRecPtrIsInvalid(modes->control->backupStartPoint) || (InArchiveRecovery && !reachedConsistency);
+}
+
 /* Replay is about to move the database. */
 void
 database_is_moving(Oid database)
 {
 	int			place = place_of(database);
 
-	if (XLogRecPtrIsInvalid(modes->control->backupStartPoint) || place == MAX_MOVED)
+	if (!files_may_be_copies() || place == MAX_MOVED)
 		return;
 	moved[place] = database;
 	state_file_write(&moved_kind, moved, WARNING);
@@ -77,13 +90,21 @@ block_was_lost_in_move(const DecodedBkpBlock *block)
 	return is_lost;
 }
 
+/* A checkpoint has completed.  One that began after recovery ends the list, since this server changes no missing page. */
+void
+moved_databases_checkpointed(void)
+{
+	static bool removed = false;
+
+	if (!removed && recovery_is_over() && completed_redo() >= modes->opened_at)
+		removed = state_file_remove(&moved_kind, WARNING);
+}
+
 static void
 at_stage(ServerStage stage, const ControlFileData *control)
 {
 	if (stage == STAGE_BEFORE_REDO && state_file_read(&moved_kind, moved) != STATE_VALID)
 		memset(moved, 0, sizeof(moved));
-	else if (stage == STAGE_BEFORE_OPEN)
-		state_file_remove(&moved_kind, WARNING);
 }
 
 void

@@ -55,6 +55,7 @@ extern bool file_copies_prepare_replay(XLogReaderState *record);
 
 /* moved_databases.c */
 extern void moved_databases_init(void);
+extern void moved_databases_checkpointed(void);
 extern void database_is_moving(Oid database);
 extern bool block_was_lost_in_move(const DecodedBkpBlock *block);
 

@@ -30,8 +30,8 @@ static const char *why_needless = NULL;
 static int	needless_elevel = WARNING;
 static long examined_ms = 0;
 
-/* Whether a copy has gone to a shared buffer, because its file cannot be written. */
-static bool has_pages_in_buffers = false;
+/* How many pages have gone to shared buffers, because their files cannot be written. */
+static int	pages_in_buffers = 0;
 
 /* Whether double writes were on when this data directory was last used. */
 bool
@@ -218,24 +218,27 @@ wipe_dead_marks(Page page)
 /*
  * Writes a copy home, and returns whether its block exists.  If that fails, the
  * page waits in a dirty buffer, as an image would, and the log must go on.  That
- * of an earlier release cannot.
+ * of an earlier release cannot.  Nor may a buffer be evicted before redo: core
+ * would take this for crash recovery, and stop raising minRecoveryPoint.
  */
 static bool
 restore_page(const BatchEntry *entry, const char *page)
 {
 	const BufferTag *tag = &entry->tag;
-	Restoration result = home_restore(tag, page, log_kind != &log_file_kind ? FATAL : has_pages_in_buffers ? DEBUG1 : WARNING);
+	bool		can_wait = log_kind == &log_file_kind && pages_in_buffers < NBuffers;
+	Restoration result = home_restore(tag, page, !can_wait ? FATAL : pages_in_buffers > 0 ? DEBUG1 : WARNING);
 
 	if (result == RESTORE_FAILED)
 	{
 		Buffer		buffer = ReadBufferWithoutRelcache(BufTagGetRelFileLocator(tag), BufTagGetForkNum(tag), tag->blockNum,
 													   RBM_ZERO_AND_LOCK, NULL, true);
 
+		if (PageIsNew(BufferGetPage(buffer)))
+			pages_in_buffers++;
 		memcpy(BufferGetPage(buffer), page, BLCKSZ);
 		MarkBufferDirty(buffer);
 		UnlockReleaseBuffer(buffer);
 		copies_must_outlast(entry->as_of);
-		has_pages_in_buffers = true;
 	}
 	return result != RESTORE_NEEDLESS;
 }
@@ -330,5 +333,5 @@ repair_pages(const ControlFileData *control, XLogRecPtr wal_end)
 	restore_from_log(control->checkPointCopy.redo);
 	marker.head = scan.end;
 	marker.newest_lsn = scan.newest_lsn;
-	return has_pages_in_buffers ? &marker : NULL;
+	return pages_in_buffers > 0 ? &marker : NULL;
 }
