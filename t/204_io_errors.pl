@@ -251,6 +251,8 @@ sub write_half
 	$standby->crash_and_tear($standby->path_of('stuck'));
 	$standby->inject_fault(path => $node->query("SELECT pg_relation_filepath('stuck')"), on => 'write', action => 'ENOSPC');
 	like($standby->log_of(sub { $standby->start }), qr/WARNING: +could not repair file/, 'a standby starts though it cannot repair a page');
+	$standby->power_cut;
+	is($standby->refusal, '', 'and again after a power cut, when only the old log has that page') or die 'the standby is lost';
 	$node->query("INSERT INTO stuck VALUES (4); $fill_log");
 	$node->wait_for_catchup($standby);
 	is($standby->query('SELECT sum(i) FROM stuck'), 7, 'and has that page in memory');

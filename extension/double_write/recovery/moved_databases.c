@@ -26,7 +26,7 @@
 /* Unused places are invalid, and come last. */
 static Oid	moved[MAX_MOVED];
 
-static const StateKind moved_kind = {"moved_databases", 0x4857444D, 1, sizeof(moved)};
+static const StateKind moved_kind = {"moved_databases", 0x48574D56, 1, sizeof(moved)};
 
 /* The database's place in the list, or else the first unused one, or MAX_MOVED. */
 static int
