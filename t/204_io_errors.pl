@@ -328,6 +328,38 @@ sub write_half
 	$standby->stop;
 }
 
+# The copy for a hint is dated by WAL that a crash can lose, so it may outlast later changes of its page.
+{
+	my $crashed = Headway::DoubleWriter->launch('crashed', wal_log_hints => 'on', wal_writer_delay => '10s', wal_buffers => '1MB',
+		shared_buffers => '32MB', bgwriter_lru_maxpages => 0, autovacuum => 'off');
+	$crashed->query('CREATE TABLE hinted AS SELECT 1 i; CHECKPOINT');
+	my $path = $crashed->query("SELECT pg_relation_filepath('hinted')");
+	my $session = $crashed->background_psql('postgres');
+	$session->query_safe("BEGIN; TABLE hinted; SELECT pg_logical_emit_message(false, '', '', true); "
+		  . "SELECT pg_logical_emit_message(false, '', repeat('x', 200000)); SELECT pg_buffercache_evict_relation('hinted')");
+	$crashed->wait_until('SELECT pages_staged = 0 FROM headway.double_writes');
+	$crashed->stop('immediate');
+	$session->quit;
+
+	$crashed->set_standby_mode;
+	$crashed->inject_fault(path => $path, on => 'write', action => 'ENOSPC');
+	$crashed->start;
+	my $offset = -s $crashed->logfile;
+	$crashed->promote;
+	$crashed->wait_for_log(qr/ERROR: +could not write/, $offset);
+	$crashed->query('INSERT INTO hinted VALUES (2)');
+	$crashed->clear_faults;
+	$crashed->inject_fault(path => 'global/pg_control', on => 'sync', action => 'stall');
+	my $checkpoint = $crashed->in_background('CHECKPOINT');
+	$crashed->wait_for_event('checkpointer', 'ControlFileSyncUpdate');
+	$crashed->stop('immediate');
+	$checkpoint->finish;
+	$crashed->clear_faults;
+	$crashed->start;
+	is($crashed->query('SELECT sum(i) FROM hinted'), 3, 'no copy from before a resumed log takes its page back past a checkpoint');
+	$crashed->stop;
+}
+
 $node->protect_by('full_pages');
 $node->query('CHECKPOINT');
 $node->inject_fault(path => 'pg_serial/*write_log.tmp', on => 'write', action => 'ENOSPC');

@@ -43,6 +43,7 @@ typedef struct LiveLog
 	Milestone	milestones[MAX_CHUNKS]; /* after the last batch that starts in
 										 * each chunk */
 	bool		has_lone_copy;	/* a batch at the head is yet to be erased */
+	uint64		resumed_at;		/* batches before this are an earlier run's */
 
 	/*
 	 * The completed redo pointer when the log last filled, for
@@ -391,12 +392,44 @@ live_log_move_tail(uint64 tail, int elevel)
 	return stored;
 }
 
+/*
+ * Frees the batches of an earlier run, whose pages a checkpoint has just written.
+ * They must go before pg_control names it: a copy for a hint can be dated by WAL
+ * that the crash lost, and would pass for younger than later changes of its page.
+ */
+static void
+free_inherited_batches(void)
+{
+	LogRing		ring;
+	uint64		head;
+	bool		synced;
+
+	LWLockAcquire(double_write_locks.trim, LW_EXCLUSIVE);
+	if (read_progress().tail < live->resumed_at)
+	{
+		live_log_open_for_reading(&ring, &head, ERROR);
+
+		/* An error would leave the log open. */
+		synced = home_sync_logged(&ring, live->resumed_at, LOG);
+		log_file_close(&ring);
+		if (!synced)
+			ereport(ERROR,
+					errcode(ERRCODE_IO_ERROR),
+					errmsg("could not sync the pages of the double-write log"),
+					errhint("The server log names the file that cannot be synced."));
+		flush_wal_for_early_loss();
+		live_log_move_tail(live->resumed_at, ERROR);
+	}
+	LWLockRelease(double_write_locks.trim);
+}
+
 /* Ties the log to a checkpoint, before pg_control names it. */
 void
 live_log_checkpointing(XLogRecPtr redo, XLogRecPtr previous_redo)
 {
 	LogMarker	marker;
 
+	free_inherited_batches();
 	LWLockAcquire(double_write_locks.log, LW_EXCLUSIVE);
 	marker = live->marker;
 	marker.redo = redo;
@@ -441,6 +474,7 @@ live_log_open(XLogRecPtr redo, XLogRecPtr previous_redo, bool any_size, int elev
 	SpinLockRelease(&live->mutex);
 	memset(live->milestones, 0, sizeof(live->milestones));
 	live->growth_failed = live->has_lone_copy = false;
+	live->resumed_at = 0;
 
 	if (!pg_strong_random(&marker.epoch, sizeof(marker.epoch)))
 		ereport(elevel, errmsg("could not generate a random epoch for the double-write log"));
@@ -457,9 +491,9 @@ live_log_open(XLogRecPtr redo, XLogRecPtr previous_redo, bool any_size, int elev
 	return live->is_open;
 }
 
-/* At a start, in place of a new epoch: goes on at the marker's head, after copies no younger than as_of. */
+/* At a start, in place of a new epoch: goes on at the marker's head.  Replay is bound to get to wal_end. */
 void
-live_log_resume(const LogMarker *marker, XLogRecPtr as_of)
+live_log_resume(const LogMarker *marker, XLogRecPtr wal_end)
 {
 	Assert(staging_begin() == staging_end() && !live->is_open);
 	LWLockAcquire(double_write_locks.trim, LW_EXCLUSIVE);
@@ -467,11 +501,8 @@ live_log_resume(const LogMarker *marker, XLogRecPtr as_of)
 	adopt_marker(marker);
 	set_head(marker->head);
 	live->newest_lsn = marker->newest_lsn;
-	live->newest_as_of = as_of;
-	*milestone_of(marker->head) = (Milestone)
-	{
-		marker->head, as_of
-	};
+	live->resumed_at = marker->head;
+	copies_must_outlast(wal_end);
 	live->is_open = true;
 	LWLockRelease(double_write_locks.log);
 	LWLockRelease(double_write_locks.trim);

@@ -69,7 +69,7 @@ extern void write_staged_alone(void);
 /* live_log.c */
 extern void live_log_init(void);
 extern bool live_log_open(XLogRecPtr redo, XLogRecPtr previous_redo, bool any_size, int elevel);
-extern void live_log_resume(const LogMarker *marker, XLogRecPtr as_of);
+extern void live_log_resume(const LogMarker *marker, XLogRecPtr wal_end);
 extern void live_log_close(void);
 extern int	live_log_batch_pages(void);
 extern uint64 live_log_bytes_used(void);

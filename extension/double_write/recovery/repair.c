@@ -222,9 +222,8 @@ wipe_dead_marks(Page page)
  * would take this for crash recovery, and stop raising minRecoveryPoint.
  */
 static bool
-restore_page(const BatchEntry *entry, const char *page)
+restore_page(const BufferTag *tag, const char *page)
 {
-	const BufferTag *tag = &entry->tag;
 	bool		can_wait = log_kind == &log_file_kind && pages_in_buffers < NBuffers;
 	Restoration result = home_restore(tag, page, !can_wait ? FATAL : pages_in_buffers > 0 ? DEBUG1 : WARNING);
 
@@ -238,7 +237,6 @@ restore_page(const BatchEntry *entry, const char *page)
 		memcpy(BufferGetPage(buffer), page, BLCKSZ);
 		MarkBufferDirty(buffer);
 		UnlockReleaseBuffer(buffer);
-		copies_must_outlast(entry->as_of);
 	}
 	return result != RESTORE_NEEDLESS;
 }
@@ -269,7 +267,7 @@ restore_pages(const LogRing *ring, XLogRecPtr redo, BatchHeader *batch)
 			if (BufTagGetForkNum(&entry.tag) == MAIN_FORKNUM)
 				wipe_dead_marks(page.data);
 			PageSetChecksumInplace(page.data, entry.tag.blockNum);
-			restored += restore_page(&entry, page.data);
+			restored += restore_page(&entry.tag, page.data);
 		}
 	}
 	return restored;
