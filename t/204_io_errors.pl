@@ -101,6 +101,18 @@ sub hold_up_staging
 	nothing_is_lost('a copy was not erased');
 	is($node->query('TABLE sound'), 6, 'and replay brings that copy forward');
 
+	$node->query('CHECKPOINT');
+	hold_up_staging();
+	$node->query('UPDATE sound SET version = 8');
+	$node->inject_fault(path => $sound, on => 'write', action => 'short', count => 1);
+	$node->inject_fault(path => $sound, on => 'write', action => 'ENOSPC');
+	like($node->error_of($evict), qr/ERROR: +could not write/, 'half a write that cannot be undone stops nothing') or die 'the server is down';
+	is($node->error_of("$touch_every_page; SELECT pg_buffercache_evict_relation('ledger_accounts')"), '', 'other pages overtake staging after it');
+	$node->crash_and_tear($node->data_dir . "/$sound");
+	$node->clear_faults;
+	$node->start;
+	is($node->query('TABLE sound'), 8, 'and leave it its copy');
+
 	$node->query("SET allow_in_place_tablespaces = on; CREATE TABLESPACE elsewhere LOCATION ''; CHECKPOINT");
 	$node->inject_fault(path => $node->query("SELECT pg_relation_filepath('broken')"), on => 'write', action => 'EIO');
 	$node->query("UPDATE broken SET version = 4; SELECT pg_buffercache_evict_relation('broken'); UPDATE sound SET version = 4");

@@ -225,30 +225,33 @@ home_may_be_half_written(const BufferTag *tag, const char *page)
 	return !is_untouched;
 }
 
-/* Takes a block back after a failed write.  Its copy is about to go, so it must not stay torn. */
-static void
+/* Takes a block back after a failed write, so that its copy can go.  Returns false if it stays torn. */
+static bool
 undo_write(int fd, const BufferTag *tag, char *before, const char *path)
 {
 	struct iovec run = {before, BLCKSZ};
 	int			saved_errno = errno;
+	bool		undone = block_equals(fd, tag, before);
 
-	if (!block_equals(fd, tag, before))
+	if (!undone)
 	{
-		/* This may fail too, but only where the first write changed nothing. */
+		/* It is enough if this gets as far as the first write did. */
 		write_run(fd, tag, &run, 1);
-		if (!block_equals(fd, tag, before) || pg_fsync(fd) != 0)
-			report_file_failure(PANIC, "write", path);
+		undone = block_equals(fd, tag, before);
+		if (undone && pg_fsync(fd) != 0)
+			report_file_failure(PANIC, "fsync", path);
 	}
 	errno = saved_errno;
+	return undone;
 }
 
 /*
  * Writes one page durably, and returns NULL.  Or else leaves the block as it
- * was, and returns the action that failed, with errno set.  Puts the file's
- * name in path, of MAXPGPATH bytes.
+ * was, unless it sets *torn, and returns the action that failed, with errno set.
+ * Puts the file's name in path, of MAXPGPATH bytes.
  */
 const char *
-home_replace(const BufferTag *tag, const char *page, char *path)
+home_replace(const BufferTag *tag, const char *page, char *path, bool *torn)
 {
 	struct iovec run = {unconstify(char *, page), BLCKSZ};
 	PGIOAlignedBlock before;
@@ -267,7 +270,7 @@ home_replace(const BufferTag *tag, const char *page, char *path)
 				report_file_failure(PANIC, "fsync", path);
 			return NULL;
 		}
-		undo_write(fd, tag, before.data, path);
+		*torn = !undo_write(fd, tag, before.data, path);
 		failed = "write";
 	}
 	close_segment(fd, path, PANIC);

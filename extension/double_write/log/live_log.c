@@ -254,12 +254,23 @@ milestone_of(uint64 batch_position)
 	return &live->milestones[batch_position / live->marker.map.chunk_size % MAX_CHUNKS];
 }
 
+/* Moves the head past the batch that has just been written there. */
+static void
+pass_batch(void)
+{
+	Milestone  *milestone = milestone_of(live->progress.head);
+
+	live->has_lone_copy = false;
+	milestone->position = live->progress.head + batch_size(batch);
+	milestone->as_of = live->newest_as_of;
+	set_head(milestone->position);
+}
+
 /* Logs these staged pages as one batch.  The caller holds the log lock. */
 bool
 live_log_append(const uint64 *numbers, int count, int elevel)
 {
 	uint64		head = live->progress.head;
-	Milestone  *milestone = milestone_of(head);
 	XLogRecPtr	reached = wal_position();
 	XLogRecPtr	newest = live->newest_lsn;
 	bool		has_flags = false;
@@ -287,11 +298,8 @@ live_log_append(const uint64 *numbers, int count, int elevel)
 		return false;
 	log_file_close(&ring);
 
-	live->has_lone_copy = false;
 	live->newest_lsn = newest;
-	milestone->position = head + batch_size(batch);
-	milestone->as_of = live->newest_as_of;
-	set_head(milestone->position);
+	pass_batch();
 	return true;
 }
 
@@ -314,6 +322,18 @@ live_log_put_lone_copy(const PageCopy *copy, const char *page)
 	live->has_lone_copy = true;
 	write_batch(&ring, InvalidXLogRecPtr, ERROR);
 	log_file_close(&ring);
+}
+
+/* Keeps that copy for a page that is torn, if room is left for the next.  The caller still holds the log lock. */
+bool
+live_log_keep_lone_copy(const PageCopy *copy)
+{
+	if (live->progress.head + batch_size(batch) + BATCH_MAX_SIZE(1) > live->progress.end)
+		return false;
+	copies_must_outlast(copy->as_of);
+	live->newest_as_of = Max(live->newest_as_of, copy->as_of);
+	pass_batch();
+	return true;
 }
 
 /* Erases that copy, if there may be one.  The caller holds the log lock. */

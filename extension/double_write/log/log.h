@@ -80,6 +80,7 @@ extern bool live_log_growth_has_failed(void);
 extern bool live_log_is_too_small(void);
 extern bool live_log_append(const uint64 *numbers, int count, int elevel);
 extern void live_log_put_lone_copy(const PageCopy *copy, const char *page);
+extern bool live_log_keep_lone_copy(const PageCopy *copy);
 extern bool live_log_erase_lone_copy(int elevel);
 extern bool live_log_has_pages_of(RelFileLocator locator);
 extern bool live_log_open_for_reading(LogRing *ring, uint64 *head, int elevel);
@@ -179,7 +180,7 @@ typedef enum Restoration
 } Restoration;
 
 extern bool home_write_staged(const uint64 *numbers, int count, int elevel);
-extern const char *home_replace(const BufferTag *tag, const char *page, char *path);
+extern const char *home_replace(const BufferTag *tag, const char *page, char *path, bool *torn);
 extern bool home_may_be_half_written(const BufferTag *tag, const char *page);
 extern Restoration home_restore(const BufferTag *tag, const char *page, int elevel);
 extern bool home_sync_logged(const LogRing *ring, uint64 end, int elevel);

@@ -33,11 +33,14 @@ write_alone(const PageCopy *copy, const char *page)
 	char		path[MAXPGPATH];
 	const char *failed;
 	int			failure;
+	bool		torn = false;
 
 	flush_wal_for_early_loss();
 	live_log_put_lone_copy(copy, page);
-	failed = home_replace(&copy->tag, page, path);
+	failed = home_replace(&copy->tag, page, path, &torn);
 	failure = errno;
+	if (torn && !live_log_keep_lone_copy(copy))
+		report_file_failure(PANIC, failed, path);
 	copies_lost_until(PageGetLSN(page));
 
 	/*
