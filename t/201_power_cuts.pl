@@ -10,6 +10,7 @@ use warnings FATAL => 'all';
 
 use Headway::Churn;
 use Headway::DoubleWriter;
+use Headway::Files;
 use Headway::Ledger;
 use Headway::Rewind;
 use Headway::Releases;
@@ -30,7 +31,7 @@ my %small = (
 	wal_log_hints => 'on',
 	max_standby_streaming_delay => -1,
 	jit => 'off');
-my %happened;
+my (%happened, $hints_are_logged);
 my $released = ($ENV{CLUSTER_BUILD} // '') =~ /^\d/;
 my %build = $released ? (install_path => release_prefix($ENV{CLUSTER_BUILD}), preload => 1) : ();
 
@@ -112,6 +113,20 @@ sub must_follow
 	return;
 }
 
+# Unless hints are logged, stock protects no page of a free space map.  If a new one loses
+# its header, commands that copy the file fail, on stock too.  So empty such pages.
+sub empty_torn_free_space
+{
+	my ($node) = @_;
+	return if $hints_are_logged;
+	for my $path (glob join ' ', map { $node->data_dir . "/$_/*_fsm" } qw(base/* pg_tblspc/*/*/*))
+	{
+		my @pages = unpack '(a8192)*', PostgreSQL::Test::Utils::slurp_file($path);
+		overwrite($path, 8192 * $_, "\0" x 8192) for grep { $pages[$_] =~ /\A\0{24}.*[^\0]/s } 0 .. $#pages;
+	}
+	return;
+}
+
 # Cuts the power of the nodes at one instant: a random write or sync of the first.
 sub cut_at_random
 {
@@ -121,6 +136,7 @@ sub cut_at_random
 	$nodes[0]->wait_for_fault;
 	$_->power_off for @nodes;
 	$_->power_cut(seed => $seed, loss => (20, 50, 100)[ rand 3 ]) for @nodes;
+	empty_torn_free_space($_) for @nodes;
 	$happened{cuts} += @nodes;
 	return;
 }
@@ -134,6 +150,7 @@ sub cut_during_recovery
 	$node->wait_for_fault;
 	$node->power_cut(seed => $seed);
 	$start->finish;
+	empty_torn_free_space($node);
 	$happened{$_}++ for 'cuts', 'cuts during recovery';
 	return;
 }
@@ -316,6 +333,7 @@ for my $kind (@kinds)
 {
 	my ($name, $remainders, @settings) = @$kind;
 	my ($cluster, $age);
+	$hints_are_logged = $name ne 'no_hints';
 	for my $seed (seeds(14, 460))
 	{
 		next unless grep { $seed % 5 == $_ } @$remainders;
@@ -335,6 +353,7 @@ for my $kind (@kinds)
 diag join ', ', map { "$happened{$_} $_" } sort keys %happened;
 cmp_ok($happened{$_}, '>', 0, "there were $_") for 'pages restored', 'records skipped';
 
+$hints_are_logged = 1;
 my $control = new_cluster('unprotected', wal_level => 'replica', 'pg_headway.torn_page_protection' => 'off');
 my $damage = '';
 $damage ||= problems_of_round($control, 6 * $_ + 1) for 1 .. 20;
