@@ -134,13 +134,20 @@ live_log_is_too_small(void)
 	return pg_atomic_read_u64(&live->filled_after) >= live->marker.previous_redo;
 }
 
+/* Whether a lone copy fits once the head has moved by so many bytes. */
+static bool
+lone_copy_fits_after(size_t bytes)
+{
+	Progress	progress = read_progress();
+
+	return progress.head + bytes + BATCH_MAX_SIZE(1) <= progress.end;
+}
+
 /* Whether a batch fits, and leaves room for a lone copy. */
 bool
 live_log_has_room(void)
 {
-	Progress	progress = read_progress();
-
-	return progress.head + BATCH_MAX_SIZE(live_log_batch_pages()) + BATCH_MAX_SIZE(1) <= progress.end;
+	return lone_copy_fits_after(BATCH_MAX_SIZE(live_log_batch_pages()));
 }
 
 bool
@@ -310,7 +317,7 @@ live_log_put_lone_copy(const PageCopy *copy, const char *page)
 	LogRing		ring;
 
 	/* A resumed log can end in lone copies, which have taken this room. */
-	if (live->progress.head + BATCH_MAX_SIZE(1) > live->progress.end)
+	if (!lone_copy_fits_after(0))
 		ereport(ERROR,
 				errcode(ERRCODE_DISK_FULL),
 				errmsg("the double-write log is full"),
@@ -328,7 +335,7 @@ live_log_put_lone_copy(const PageCopy *copy, const char *page)
 bool
 live_log_keep_lone_copy(const PageCopy *copy)
 {
-	if (live->progress.head + batch_size(batch) + BATCH_MAX_SIZE(1) > live->progress.end)
+	if (!lone_copy_fits_after(batch_size(batch)))
 		return false;
 	copies_must_outlast(copy->as_of);
 	live->newest_as_of = Max(live->newest_as_of, copy->as_of);

@@ -51,34 +51,35 @@ staging_init(void)
 	headway_reserve_memory("pg_headway staging", (void *) &staging, size, find_parts);
 }
 
-/* The oldest page's number.  The barrier lets the caller rely on that page. */
+/* The barrier lets the caller rely on the pages that the number stands for. */
+static uint64
+read_number(pg_atomic_uint64 *shared)
+{
+	uint64		number = pg_atomic_read_u64(shared);
+
+	pg_read_barrier();
+	return number;
+}
+
+/* The oldest page's number. */
 uint64
 staging_begin(void)
 {
-	uint64		begin = pg_atomic_read_u64(&staging->begin);
-
-	pg_read_barrier();
-	return begin;
+	return read_number(&staging->begin);
 }
 
 /* The next page's number. */
 uint64
 staging_end(void)
 {
-	uint64		end = pg_atomic_read_u64(&staging->end);
-
-	pg_read_barrier();
-	return end;
+	return read_number(&staging->end);
 }
 
 /* The number of the first page that has not passed the log. */
 uint64
 staging_logged(void)
 {
-	uint64		logged = pg_atomic_read_u64(&staging->logged);
-
-	pg_read_barrier();
-	return logged;
+	return read_number(&staging->logged);
 }
 
 /* The pages before end have durable copies, or need none.  The caller holds the log lock. */
