@@ -337,6 +337,32 @@ like($subscriber->status_detail, qr/^t\|.*keeps the commit order. Run CREATE EXT
 $subscriber->open_gate;
 $subscriber->wait_until('SELECT workers = 0 FROM headway.apply');
 
+{
+	make_gap();
+	my $standby = $subscriber->new_standby('standby');
+	$standby->configure(max_logical_replication_workers => 0);
+	$standby->start;
+	crash();
+	$subscriber->set_standby_mode;
+	$subscriber->start;
+	$subscriber->wait_for_catchup($standby, 'replay', $subscriber->lsn('replay'));
+	$standby->promote;
+	$subscriber->stop;
+	is(markers(), 1, 'a crashed subscriber that starts as a standby keeps its marker');
+
+	$subscriber->enable_streaming($standby);
+	$subscriber->start;
+	$standby->wait_for_catchup($subscriber);
+	$subscriber->stop;
+	is(markers(), 0, 'until it has followed another server');
+	$standby->stop;
+	$subscriber->start;
+	$subscriber->promote;
+	ends_equal('promoted again, it goes by its records');
+	$subscriber->wait_until('SELECT count(*) = 0 FROM headway.applied_ahead');
+	$subscriber->restart;
+}
+
 make_gap();
 crash();
 $subscriber->configure(max_logical_replication_workers => 0);

@@ -13,18 +13,23 @@
 #include "access/heapam.h"
 #include "access/table.h"
 #include "access/xlog.h"
+#include "access/xlog_internal.h"
 #include "catalog/dependency.h"
 #include "commands/extension.h"
 #include "gap_table.h"
 #include "miscadmin.h"
 #include "replication/origin.h"
+#include "replication/walreceiver.h"
 #include "state_file.h"
+#include "storage/fd.h"
 #include "storage/lmgr.h"
 #include "utils/lsyscache.h"
 #include "utils/pg_lsn.h"
 #include "utils/snapmgr.h"
 #include "utils/syscache.h"
 #include "utils/timestamp.h"
+
+#define MARKER_NAME "apply_gaps_%u" MODULE_REQUIRED_SUFFIX
 
 enum
 {
@@ -52,7 +57,7 @@ marker_of(Oid subscription)
 	static char name[NAMEDATALEN];
 	static const StateKind kind = {name, 0x48574147, 1, sizeof(Oid)};
 
-	snprintf(name, sizeof(name), "apply_gaps_%u" MODULE_REQUIRED_SUFFIX, subscription);
+	snprintf(name, sizeof(name), MARKER_NAME, subscription);
 	return &kind;
 }
 
@@ -78,11 +83,37 @@ gap_marker_write(Oid subscription)
 	return state_file_write(marker_of(subscription), &subscription, WARNING);
 }
 
-/* Only once the origin has durably passed every such commit. */
+/* On a primary, only once the origin has durably passed every such commit. */
 void
 gap_marker_remove(Oid subscription, int elevel)
 {
 	state_file_remove(marker_of(subscription), elevel);
+}
+
+/*
+ * A former primary that has followed another server is a standby like any other,
+ * and those have no markers.  No leader runs there to remove them.
+ */
+static void
+remove_markers_on_standby(ServerStage stage, const struct ControlFileData *control)
+{
+	DIR		   *directory;
+	struct dirent *entry;
+	Oid			subscription;
+
+	if (stage != STAGE_SHUT_DOWN || !RecoveryInProgress() || WalRcv->latestWalEnd == InvalidXLogRecPtr)
+		return;
+	directory = AllocateDir(XLOGDIR);
+	while ((entry = ReadDirExtended(directory, XLOGDIR, LOG)) != NULL)
+		if (sscanf(entry->d_name, MODULE_FILE_PREFIX MARKER_NAME, &subscription) == 1)
+			gap_marker_remove(subscription, LOG);
+	FreeDir(directory);
+}
+
+void
+gap_table_init(void)
+{
+	headway_register_stages(remove_markers_on_standby);
 }
 
 /* Returns a value that any ALTER SUBSCRIPTION changes, and that is invalid after a DROP. */

@@ -20,6 +20,7 @@ typedef struct AppliedAhead
 	TimestampTz commit_time;
 } AppliedAhead;
 
+extern void gap_table_init(void);
 extern Oid	gap_table_find(void);
 extern Oid	gap_table_lock(bool wait);
 extern bool gap_table_can_record(Oid table);
