@@ -227,23 +227,25 @@ run_suite() {
 	printf '%s %5d s  %s\n' "$verdict" $((SECONDS - start)) "$*" >>"$verdicts"
 }
 
-# "outside" and "debian" mostly wait, for the timers of other programs, so they
-# run beside the rest.  The pipe carries nothing: unlike "&", it leaves both
-# sides in the foreground, where Ctrl-C reaches them.
+# "outside", "debian" and "long" wait much, for timers and for servers to start,
+# so they run beside the rest.  The pipes carry nothing: unlike "&", they leave
+# all in the foreground, where Ctrl-C reaches them.
 run_every_suite() {
-	local suite directory log=$TESTLOGDIR/outside-and-debian.log
+	local suite directory logs=("$TESTLOGDIR"/{outside-and-debian,long}.log)
+	# Suites with sandboxes of their own must not pick the same ports.
+	export PG_TEST_PORT_DIR=$TMPDIR/ports
 	{
 		run_suite outside
 		run_suite debian
-	} >"$log" 2>&1 | {
-		for suite in "${ci_suites[@]}" pooled world world-on sanitize long; do
+	} >"${logs[0]}" 2>&1 | run_suite long >"${logs[1]}" 2>&1 | {
+		for suite in "${ci_suites[@]}" pooled world world-on sanitize; do
 			run_suite "$suite"
 		done
 		for directory in src/test/{recovery,subscription} contrib/test_decoding src/bin/{pg_rewind,pg_basebackup}; do
 			run_suite core-tap "$directory"
 		done
 	}
-	cat "$log"
+	cat "${logs[@]}"
 }
 
 ci_suites=(lint series unit fuzz regress isolation tap core)
