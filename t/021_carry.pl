@@ -47,7 +47,7 @@ sub release
 		Makefile => "world-bin:\n",
 		'src/Makefile' => "check:\n\tsh \$(PROVE_TESTS) && echo 'Result: PASS'\n",
 		'src/meson.build' => "first\n",
-		(map { ("src/$_.c" => functions($_ => 'fault')) } qw(same reworded open untouched)),
+		(map { ("src/$_.c" => functions($_ => 'fault')) } qw(same reworded open untouched guarded)),
 		'src/hooked.c' => functions(hooked => 'work', mirrored => 'logic', other => 'work'),
 		%changes);
 	chmod 0755, "$directory/configure";
@@ -76,13 +76,13 @@ write_files(
 {
 	local $ENV{PG_TARBALL} = $old;
 	system_or_bail("$project/tools/source.sh", 'apply');
-	for my $name (qw(reworded open untouched))
+	for my $name (qw(reworded open untouched guarded))
 	{
-		# The test of "untouched" passes by luck, even without its fix.
+		# The tests of the last two pass even without their fixes.
 		commit(
 			"Fix $name",
 			"src/$name.c" => functions($name => 'fixed'),
-			"src/t/$name.pl" => $name eq 'untouched' ? "true\n" : "! grep fault $name.c\n",
+			"src/t/$name.pl" => $name =~ /untouched|guarded/ ? "true\n" : "! grep fault $name.c\n",
 			'src/meson.build' => slurp_file("$work/build/postgres/src/meson.build") . "$name\n");
 	}
 	commit('Add a hook', 'src/hooked.c' => functions(hooked => 'hook', mirrored => 'logic', other => 'work'));
@@ -104,12 +104,12 @@ my %fixed = (
 	'src/meson.build' => "first\ntheirs\n",
 	'src/same.c' => functions(same => 'fixed'),
 	'src/reworded.c' => functions(reworded => 'mended'),
-	'src/open.c' => functions(open => 'fault') =~ s/\{\n/{\n\tunrelated;\n/r);
+	map { ("src/$_.c" => functions($_ => 'fault') =~ s/\{\n/{\n\tunrelated;\n/r) } qw(open guarded));
 
 subtest 'a release with two of the fixes' => sub {
 	local $ENV{PG_TARBALL} = $old;
 	my ($report, $progress) = run_command([ @make, 'carry', 'TO=' . release('18.91', %fixed) ]);
-	is(subjects(), 'Test only: Fix reworded, Fix open, Fix untouched, Add a hook', 'they are left out, and a test stays') or diag $progress;
+	is(subjects(), 'Test only: Fix reworded, Fix open, Fix untouched, Fix guarded, Add a hook', 'they are left out, and a test stays') or diag $progress;
 	like($report, qr/left out.*commit 1, "Fix same".*commit 2, "Fix reworded"\n.*src\/reworded\.c\n\nFunctions/s, 'the report names them');
 	like($report, qr/^open in src\/open\.c$/m, 'and a function that both change');
 	unlike($report, qr/untouched|hooked/, 'and nothing else');
@@ -118,7 +118,7 @@ subtest 'a release with two of the fixes' => sub {
 	command_ok([ "$project/tools/source.sh", 'apply' ], 'the next build takes that release');
 	is(slurp_file("$work/build/postgres/src/reworded.c"), $fixed{'src/reworded.c'}, 'with its own fix');
 	like(slurp_file("$work/build/postgres/src/open.c"), qr/unrelated.*fixed/s, 'and ours where it has none');
-	is(slurp_file("$work/build/postgres/src/meson.build"), "first\ntheirs\nreworded\nopen\nuntouched\n", 'and the tests of both');
+	is(slurp_file("$work/build/postgres/src/meson.build"), "first\ntheirs\nreworded\nopen\nuntouched\nguarded\n", 'and the tests of both');
 	ok(checkout() =~ qr/">= 18\.91\.0, < 18\.92\.0".*version=18\.91\n.*^release 18\.91$/ms, 'which every file names');
 };
 
@@ -127,7 +127,7 @@ subtest 'a release that conflicts' => sub {
 	my $tree = "$work/build/carry/series";
 	my %code = (mirrored => 'other_logic', other => 'work');
 	my @carry = (@make, 'carry', 'TO=' . release('18.92', %fixed, 'src/hooked.c' => functions(hooked => 'other_work', %code)));
-	my $conflict = qr/commit 4, "Add a hook" conflicts with PostgreSQL 18\.92 in:\nsrc\/hooked\.c\nResolve/;
+	my $conflict = qr/commit 5, "Add a hook" conflicts with PostgreSQL 18\.92 in:\nsrc\/hooked\.c\nResolve/;
 	command_fails_like(\@carry, $conflict, 'the commit and the file are named');
 	system_or_bail('git', '-C', $tree, qw(add -A));
 	command_fails_like(\@carry, $conflict, 'and again while the markers are there');

@@ -21,7 +21,7 @@ checksum=$(sha256sum <"$tarball" | cut -d' ' -f1)
 
 work=$BUILD_DIR/carry
 tree=$work/series
-stock=$work/stock
+stock=$work/new
 
 carry_git() {
 	git -C "$tree" "$@"
@@ -53,15 +53,17 @@ begin() {
 	echo "$inputs" >"$work/inputs"
 }
 
+# build_stock TAG: builds one of the two releases, without the patch.
 build_stock() {
-	cd "$stock" &&
+	mkdir -p "$work/$1" && cd "$work/$1" &&
+		{ [ "$1" = new ] || carry_git archive "$1" | tar -x; } &&
 		./configure --enable-cassert --enable-injection-points --enable-tap-tests --without-icu CFLAGS=-O0 &&
 		make -s -j"$JOBS" world-bin
 }
 
-# passes_on_stock TEST: runs a TAP or pg_regress test on the other release, without the patch.
+# passes_on_stock TAG TEST: runs a TAP or pg_regress test on that build.
 passes_on_stock() {
-	local test=$1 log=$BUILD_DIR/logs/carry-${1//\//-}.log only success
+	local stock=$work/$1 test=$2 log=$BUILD_DIR/logs/carry-$1-${2//\//-}.log only success
 	case $test in
 	*.pl) only=(REGRESS= "PROVE_TESTS=t/${test##*/}") success='^Result: PASS' ;;
 	*) only=(TAP_TESTS= "REGRESS=$(basename "$test" .sql)") success='^# All 1 tests passed' ;;
@@ -73,23 +75,31 @@ passes_on_stock() {
 		make -C "$stock/${test%/*/*}" check ISOLATION= "${only[@]}" >"$log" 2>&1 && grep -q "$success" "$log"
 }
 
-# A release fixes a fault in its own words, so ask the commit's tests.  They
-# count only if the release has changed one of the files that the commit fixes.
+# all_pass_on_stock TAG RELEASE COMMIT TEST...: tries a commit's tests without its fix.
+all_pass_on_stock() {
+	local tag=$1 version=$2 commit=$3 test
+	if [ ! -f "$work/built-$tag" ]; then
+		(logged "$BUILD_DIR/logs/carry.log" "Building PostgreSQL $version, to try the tests of the fixes" build_stock "$tag") || exit
+		touch "$work/built-$tag"
+	fi
+	carry_git archive "$commit" -- "${test_files[@]}" | tar -xm -C "$work/$tag" || exit
+	for test in "${@:4}"; do
+		say "Trying $test on $version without its fix"
+		passes_on_stock "$tag" "$test" || return 1
+	done
+}
+
+# A release fixes a fault in its own words, so ask the commit's tests.  They count
+# only if the release has changed one of the files that the commit fixes, and if
+# the old release fails them: some only guard a speed-up, and pass anywhere.
 release_has_fix() {
-	local commit=$1 test tests
+	local commit=$1 tests
 	mapfile -t tests < <(printf '%s\n' "${test_files[@]}" | grep -E '/(t/.*\.pl|sql/.*\.sql)$')
 	if [ "${#tests[@]}" = 0 ] || [ "${#code_files[@]}" = 0 ] || carry_git diff --quiet pristine new -- "${code_files[@]}"; then
 		return 1
 	fi
-	if [ ! -f "$work/built" ]; then
-		(logged "$BUILD_DIR/logs/carry.log" "Building PostgreSQL $release, to try the tests of the fixes" build_stock) || exit
-		touch "$work/built"
-	fi
-	carry_git archive "$commit" -- "${test_files[@]}" | tar -xm -C "$stock" || exit
-	for test in "${tests[@]}"; do
-		say "Trying $test without its fix"
-		passes_on_stock "$test" || return 1
-	done
+	all_pass_on_stock new "$release" "$commit" "${tests[@]}" &&
+		! all_pass_on_stock pristine "$(release_of "$PRISTINE_TREE")" "$commit" "${tests[@]}"
 }
 
 # Sets test_files and code_files to those of a commit.

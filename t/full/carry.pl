@@ -31,7 +31,7 @@ local $ENV{BUILD_DIR} = "$work/build";
 my ($report, $progress) = run_command([ 'make', '-s', '-C', $project, 'carry', "TO=$next.tar", "PG_TARBALL=$pinned" ]);
 note $progress, $report;
 
-cmp_ok(scalar(() = $progress =~ /Trying \S+ without its fix/g), '>=', 10, 'the tests of the fixes are tried on that release');
+cmp_ok(scalar(() = $progress =~ /Trying \S+ on 18\.99 without its fix/g), '>=', 10, 'the tests of the fixes are tried on that release');
 is_deeply([ $report =~ /^commit \d+, "(.*)"$/mg ], ['Do not mark a subtransaction as streamed when nothing was'],
 	'only the fix that it has is left out');
 like($report, qr/^ReorderBufferTruncateTXN in /m, 'the report names the function of that fix');
