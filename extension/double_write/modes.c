@@ -498,7 +498,7 @@ start_up(const ControlFileData *control)
 		start_log(WARNING);
 	else
 		log_file_remove();
-	old_log_remove();
+	old_log_remove(modes->start_failed);
 	LWLockRelease(double_write_locks.mode);
 }
 

@@ -54,4 +54,30 @@ for my $release (releases())
 	}
 }
 
+# The last checkpoint still has images, so only the old log shows that later WAL lacks them.
+{
+	my $node = Headway::DoubleWriter->new('no_room', install_path => release_prefix('0.2.0'), preload => 1, disk => { power_cuts => 1 });
+	$node->init(allows_streaming => 1);
+	$node->configure('pg_headway.double_write_log_size' => '8MB');
+	$node->start;
+	$node->set('pg_headway.torn_page_protection' => 'double_writes');
+	$node->wait_for_log('double writes have started');
+	$node->query('CREATE TABLE t AS SELECT generate_series(1, 1000) AS i');
+	$node->crash_and_tear;
+	$node->use_stock(0);
+	$node->inject_fault(path => 'pg_serial/*write_log.tmp', on => 'write', action => 'ENOSPC');
+	for my $try (qw(first second))
+	{
+		my $offset = -s $node->logfile;
+		$node->start_in_background->finish;
+		$node->wait_for_log(qr/Replay waits for them|ready to accept/, $offset);
+		ok(!$node->log_contains('ready to accept', $offset), "the $try start without room for the new log waits");
+		system_or_bail(qw(pg_ctl stop -m immediate -D), $node->data_dir);
+	}
+	$node->clear_faults;
+	$node->start;
+	is($node->query('SELECT count(*) FROM t'), 1000, 'with room, it has the rows');
+	is_deeply([ glob $node->state_file('double_write*') ], [], 'and nothing of the old log');
+}
+
 done_testing();

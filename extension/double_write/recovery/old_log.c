@@ -43,9 +43,13 @@ old_log_read_marker(LogMarker *marker)
 	return verdict;
 }
 
-/* Removes all those files, the marker first.  Its guard now belongs to the new marker, if there is one. */
+/*
+ * Removes all those files, the marker first.  Its guard now belongs to the new
+ * marker, if there is one.  While there is no new log, an empty old one is the
+ * trace that tells the next start that the WAL may lack images.
+ */
 void
-old_log_remove(void)
+old_log_remove(bool leave_trace)
 {
 	const StateKind kinds[] = {
 		old_marker_kind, old_log_kind, {"double_writes.resume"}, {"double_write_log.tmp"}, {"double_writes" MODULE_REQUIRED_SUFFIX ".tmp"},
@@ -53,6 +57,12 @@ old_log_remove(void)
 	char		path[MAXPGPATH];
 
 	for (int i = 0; i < lengthof(kinds); i++)
-		if (access(state_file_path(&kinds[i], path), F_OK) == 0)
+	{
+		if (access(state_file_path(&kinds[i], path), F_OK) != 0)
+			continue;
+		if (!leave_trace || strcmp(kinds[i].name, old_log_kind.name) != 0)
 			durable_unlink(path, FATAL);
+		else if (pg_truncate(path, 0) != 0)
+			ereport(FATAL, errcode_for_file_access(), errmsg("could not truncate file \"%s\": %m", path));
+	}
 }

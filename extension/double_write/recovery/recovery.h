@@ -32,7 +32,7 @@ extern const StateKind old_log_kind;
 extern const StateKind old_marker_kind;
 
 extern StateVerdict old_log_read_marker(LogMarker *marker);
-extern void old_log_remove(void);
+extern void old_log_remove(bool leave_trace);
 
 /* drops.c */
 extern void drops_init(void);
