@@ -367,6 +367,17 @@ make_gap();
 crash();
 $subscriber->configure(max_logical_replication_workers => 0);
 $subscriber->start;
+$subscriber->query('ALTER SUBSCRIPTION subscriber DISABLE');
+
+# As a crash just after the commit of another subscription's DROP leaves it.
+my ($marker) = glob $subscriber->state_file('apply_gaps_*');
+my $orphan = $subscriber->state_file('apply_gaps_99999.required');
+link $marker, $orphan or die "could not link $marker: $!";
+$subscriber->configure(max_logical_replication_workers => 4);
+$subscriber->restart;
+$subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'LogicalLauncherMain'");
+is_deeply([ glob $subscriber->state_file('apply_gaps_*') ], [$marker], 'a start removes only a marker without a subscription');
+
 $subscriber->query('DROP SUBSCRIPTION subscriber');
 is(markers() . $subscriber->query('SELECT count(*) FROM headway.applied_ahead'), '00', 'DROP SUBSCRIPTION removes the marker and the records');
 

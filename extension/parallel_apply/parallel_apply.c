@@ -109,6 +109,6 @@ parallel_apply_init(void)
 	headway_register_status("parallel_apply", "pg_headway.apply_workers", apply_status);
 	decoders_init();
 	setbacks_init();
-	gap_table_init();
 	gap_guards_init();
+	stale_markers_init();
 }

@@ -19,7 +19,6 @@
 #include "gap_table.h"
 #include "miscadmin.h"
 #include "replication/origin.h"
-#include "replication/walreceiver.h"
 #include "state_file.h"
 #include "storage/fd.h"
 #include "storage/lmgr.h"
@@ -90,30 +89,20 @@ gap_marker_remove(Oid subscription, int elevel)
 	state_file_remove(marker_of(subscription), elevel);
 }
 
-/*
- * A former primary that has followed another server is a standby like any other,
- * and those have no markers.  No leader runs there to remove them.
- */
-static void
-remove_markers_on_standby(ServerStage stage, const struct ControlFileData *control)
+/* Returns the OIDs of the subscriptions that have a marker. */
+List *
+gap_markers_list(void)
 {
-	DIR		   *directory;
+	DIR		   *directory = AllocateDir(XLOGDIR);
+	List	   *subscriptions = NIL;
 	struct dirent *entry;
 	Oid			subscription;
 
-	if (stage != STAGE_SHUT_DOWN || !RecoveryInProgress() || WalRcv->latestWalEnd == InvalidXLogRecPtr)
-		return;
-	directory = AllocateDir(XLOGDIR);
 	while ((entry = ReadDirExtended(directory, XLOGDIR, LOG)) != NULL)
 		if (sscanf(entry->d_name, MODULE_FILE_PREFIX MARKER_NAME, &subscription) == 1)
-			gap_marker_remove(subscription, LOG);
+			subscriptions = lappend_oid(subscriptions, subscription);
 	FreeDir(directory);
-}
-
-void
-gap_table_init(void)
-{
-	headway_register_stages(remove_markers_on_standby);
+	return subscriptions;
 }
 
 /* Returns a value that any ALTER SUBSCRIPTION changes, and that is invalid after a DROP. */

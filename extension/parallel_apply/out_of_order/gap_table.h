@@ -20,7 +20,6 @@ typedef struct AppliedAhead
 	TimestampTz commit_time;
 } AppliedAhead;
 
-extern void gap_table_init(void);
 extern Oid	gap_table_find(void);
 extern Oid	gap_table_lock(bool wait);
 extern bool gap_table_can_record(Oid table);
@@ -33,11 +32,13 @@ extern void gap_table_forget(Oid subscription);
 extern bool gap_marker_write(Oid subscription);
 extern bool gap_marker_exists(Oid subscription);
 extern void gap_marker_remove(Oid subscription, int elevel);
+extern List *gap_markers_list(void);
 extern char *gap_marker_path(Oid subscription, char *path);
 
 extern TransactionId subscription_version(Oid subscription);
 
 /* gap_guards.c */
 extern void gap_guards_init(void);
+extern void stale_markers_init(void);
 
 #endif							/* PARALLEL_APPLY_GAP_TABLE_H */
