@@ -118,6 +118,7 @@ WITH ours AS (
            EXISTS (SELECT FROM pg_db_role_setting, unnest(setconfig) AS choice
                    WHERE setdatabase IN (0, subdbid) AND setrole IN (0, subowner)
                      AND choice LIKE 'pg\_headway.apply\_workers=%') AS has_own_setting,
+           EXISTS (SELECT FROM pg_stat_subscription WHERE subid = oid AND relid IS NOT NULL) AS is_copying,
            shares.*
     FROM pg_subscription,
          LATERAL (SELECT avg((doing = 'idle')::int) AS idle, avg((doing = 'blocked')::int) AS blocked,
@@ -231,13 +232,15 @@ WITH ours AS (
          LATERAL (VALUES
              (1, has_own_setting, 'no gain', name || ' has its own setting, by ALTER ROLE or ALTER DATABASE.', NULL),
              (2, idle IS NULL, 'unknown', name || ' has no apply worker that is connected. The server log says why.', NULL),
-             (3, idle > 0.1, 'no gain',
+             (3, is_copying, 'helps',
+              name || ' is copying tables. Later copies would be up to 3 times as fast, where large indexes have random keys.', '4'),
+             (4, idle > 0.1, 'no gain',
               format('%s waits for input %s%% of the time. If it lags, the publisher or the network is the limit.',
                      name, round(100 * idle)), NULL),
-             (4, blocked >= 0.5, 'no gain', name || ' waits for a lock or for another process, and so would more workers.', NULL),
-             (5, gain < 1.1, 'unknown',
+             (5, blocked >= 0.5, 'no gain', name || ' waits for a lock or for another process, and so would more workers.', NULL),
+             (6, gain < 1.1, 'unknown',
               finding || ' track_commit_timestamp prevents merging, so only large or costly transactions would gain.', NULL),
-             (6, true, 'helps', finding || format(' It would be roughly %s times as fast.', round(gain, 1)), '4')) AS verdict
+             (7, true, 'helps', finding || format(' It would be roughly %s times as fast.', round(gain, 1)), '4')) AS verdict
     WHERE NOT pg_is_in_recovery()
 ), advice AS (
     SELECT DISTINCT ON (setting, subject) setting, effect, evidence, better_value

@@ -282,6 +282,14 @@ sub advice_on_apply
 	says($subscriber, $setting, 'no gain', 'two in database postgres waits for input 100%');
 
 	my $lock = $subscriber->background_psql('postgres');
+	$_->query('CREATE TABLE copied (id int)') for $publisher, $subscriber;
+	$publisher->query('ALTER PUBLICATION two ADD TABLE copied');
+	$lock->query_safe('BEGIN; LOCK copied IN SHARE MODE');
+	$subscriber->query('ALTER SUBSCRIPTION two REFRESH PUBLICATION');
+	says($subscriber, $setting, 'helps', 'is copying tables');
+	$lock->query_safe('COMMIT');
+	$subscriber->wait_for_subscription_sync;
+
 	$lock->query_safe('BEGIN; LOCK busy');
 	$publisher->query('SET synchronous_commit = off;
 		DO $$BEGIN FOR i IN 1..20000 LOOP INSERT INTO busy VALUES (i); COMMIT; END LOOP; END$$');
