@@ -17,6 +17,10 @@ $old->query(
 my $new = Headway::Node->new('new');
 $new->init;
 $new->start;
+$new->create_extension;
+
+# What an old server with pg_headway has in the same place is not copied.
+$old->query('CREATE SCHEMA headway');
 
 my $script = PostgreSQL::Test::Utils::tempdir() . '/order.sql';
 append_to_file($script, qq{INSERT INTO "Odd's".orders DEFAULT VALUES; UPDATE "Odd's".totals SET n = n + 1;\n\\sleep 2 ms\n});
