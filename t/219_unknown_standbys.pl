@@ -143,4 +143,28 @@ $primary->images_are('off', 'once that slot is dropped');
 	$node->images_are('off', 'once that is waived');
 }
 
+{
+	my $primary = Headway::DoubleWriter->launch('lender');
+	$primary->query("SELECT pg_create_physical_replication_slot('unused')");
+	$primary->images_are('on', 'for a slot that is not in use');
+	my $standby = $primary->new_standby('behind');
+	$standby->start;
+	$primary->wait_for_catchup($standby);
+
+	# The images stop and come back for the backup, while replay is behind both.
+	my $backup = $standby->background_psql('postgres', on_error_stop => 0);
+	my $startup = $standby->query("SELECT pid FROM pg_stat_activity WHERE backend_type = 'startup'");
+	kill 'STOP', $startup;
+	$primary->query("SELECT pg_drop_replication_slot('unused'); CHECKPOINT");
+	$primary->images_are('off', 'without that slot');
+	$backup->query_until(qr/asked/, "\\echo asked\nSELECT FROM pg_backup_start('first', true) \\g /dev/null\n");
+	$primary->images_are('on', 'for the backup');
+	kill 'CONT', $startup;
+	$primary->query('CREATE TABLE later ()');
+	$primary->wait_for_catchup($standby);
+	like(scalar $backup->query('SET client_min_messages = warning; SELECT lsn FROM pg_backup_stop(false)'),
+		qr{^\w+/\w+$}, 'a standby that has replayed nothing without images yet can be backed up');
+	$backup->quit;
+}
+
 done_testing();

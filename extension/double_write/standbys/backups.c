@@ -207,7 +207,7 @@ backup_starting(void)
 	 * meanwhile.
 	 */
 	request_images();
-	if (wal_always_had_images())
+	if (wal_always_had_images() && !noticed_that_images_may_stop())
 		return;
 
 	PG_TRY();

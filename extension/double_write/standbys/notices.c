@@ -23,11 +23,15 @@ static const char *const texts[] = {
 	"pg_headway: images are on for a standby without double writes, and for a backup from a standby",
 };
 
+/* Goes with a notice of needs from a primary that has double writes. */
+static const char may_stop_text[] = "pg_headway: images stop when nobody needs them";
+
 typedef struct Notices
 {
 	int			announced;		/* these two are under the needs lock */
 	XLogRecPtr	announced_after;
 	pg_atomic_uint32 noticed;	/* by replay */
+	pg_atomic_uint32 may_stop;	/* replay has met may_stop_text */
 } Notices;
 
 static Notices *notices;
@@ -36,6 +40,21 @@ void
 notices_init(void)
 {
 	headway_reserve_memory("pg_headway notices", (void *) &notices, sizeof(Notices), NULL);
+}
+
+static void
+write_notice(const char *text)
+{
+	XLogBeginInsert();
+	XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
+	XLogRegisterData(text, strlen(text) + 1);
+	XLogSetAsyncXactLSN(XLogInsert(RM_XLOG_ID, XLOG_NOOP));
+}
+
+static bool
+is_notice(XLogReaderState *record, const char *text)
+{
+	return XLogRecGetDataLen(record) == strlen(text) + 1 && memcmp(XLogRecGetData(record), text, XLogRecGetDataLen(record)) == 0;
 }
 
 /*
@@ -52,10 +71,9 @@ notice_announce(int needs)
 		return;
 	notices->announced = needs;
 	notices->announced_after = redo;
-	XLogBeginInsert();
-	XLogSetRecordFlags(XLOG_MARK_UNIMPORTANT);
-	XLogRegisterData(texts[needs], strlen(texts[needs]) + 1);
-	XLogSetAsyncXactLSN(XLogInsert(RM_XLOG_ID, XLOG_NOOP));
+	write_notice(texts[needs]);
+	if (needs != NEED_NONE && modes->wanted == PROTECTION_DOUBLE_WRITES)
+		write_notice(may_stop_text);
 }
 
 /* In the startup process, for each XLOG_NOOP record. */
@@ -63,9 +81,17 @@ void
 notices_follow(XLogReaderState *record)
 {
 	for (int needs = 0; needs < lengthof(texts); needs++)
-		if (XLogRecGetDataLen(record) == strlen(texts[needs]) + 1 &&
-			memcmp(XLogRecGetData(record), texts[needs], XLogRecGetDataLen(record)) == 0)
+		if (is_notice(record, texts[needs]))
 			pg_atomic_write_u32(&notices->noticed, needs);
+	if (is_notice(record, may_stop_text))
+		pg_atomic_write_u32(&notices->may_stop, true);
+}
+
+/* Whether images may already have stopped in WAL that is not replayed yet, with no change of a setting. */
+bool
+noticed_that_images_may_stop(void)
+{
+	return pg_atomic_read_u32(&notices->may_stop) != 0;
 }
 
 /* A primary that has restarted withdraws no notice.  That of a backup may come just ahead of this. */

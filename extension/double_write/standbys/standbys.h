@@ -71,5 +71,6 @@ extern void notice_announce(int needs);
 extern void notices_follow(XLogReaderState *record);
 extern void notices_images_stopped(void);
 extern int	noticed_needs(void);
+extern bool noticed_that_images_may_stop(void);
 
 #endif							/* DOUBLE_WRITE_STANDBYS_H */
