@@ -2,7 +2,7 @@
 # Runs test suites; t/README.md lists them.
 #
 #   test.sh                          all that CI runs
-#   test.sh full                     that, with the long runs and every other suite
+#   test.sh full                     that, with sanitizers, the long runs and every other suite
 #   test.sh SUITE...                 lint, series, unit, fuzz, regress, isolation, core,
 #                                    pooled, outside, debian, world, world-on, sanitize, long
 #   test.sh tap [FILE...]
@@ -238,8 +238,9 @@ run_every_suite() {
 		run_suite outside
 		run_suite debian
 	} >"${logs[0]}" 2>&1 | run_suite long >"${logs[1]}" 2>&1 | {
-		for suite in "${ci_suites[@]}" pooled world world-on sanitize; do
-			run_suite "$suite"
+		# "sanitize" has all of "tap", with the same assertions.
+		for suite in "${ci_suites[@]}" sanitize pooled world world-on; do
+			[ "$suite" = tap ] || run_suite "$suite"
 		done
 		for directory in src/test/{recovery,subscription} contrib/test_decoding src/bin/{pg_rewind,pg_basebackup}; do
 			run_suite core-tap "$directory"
