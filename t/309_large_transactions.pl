@@ -48,6 +48,13 @@ is($node->query($plain), 50_003, 'and the slot has lost nothing');
 my $savepoints = record('savepoints', for_each_row(20_000, 'INSERT INTO t VALUES (i)'));
 cmp_ok(growth('io', 'syscw', $savepoints), '<', 1000, 'so are 20,000 savepoints spilled');
 
+# The rest counts memory and instructions.  ASan holds on to freed memory, and Valgrind cannot run it.
+if ((PostgreSQL::Test::Utils::run_command([qw(pg_config --cflags)]))[0] =~ /-fsanitize/)
+{
+	done_testing();
+	exit;
+}
+
 # Each level of savepoints writes before and after the next.
 $node->query(
 	q{CREATE FUNCTION nest(depth int) RETURNS void LANGUAGE plpgsql AS $$BEGIN
