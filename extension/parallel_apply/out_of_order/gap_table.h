@@ -39,6 +39,8 @@ extern TransactionId subscription_version(Oid subscription);
 
 /* gap_guards.c */
 extern void gap_guards_init(void);
+
+/* stale_markers.c */
 extern void stale_markers_init(void);
 
 #endif							/* PARALLEL_APPLY_GAP_TABLE_H */
