@@ -87,7 +87,7 @@ subtest 'a stock server' => sub {
   SKIP:
 	{
 		skip 'a sanitized module loads only into a sanitized server', 4
-		  if (run_command([qw(pg_config --cflags)]))[0] =~ /-fsanitize/;
+		  if $ENV{SERVER_FLAVOUR} eq 'sanitize';
 
 		$node->configure(shared_preload_libraries => "$libraries/pg_headway");
 		start_fails_like($node,

@@ -49,7 +49,7 @@ my $savepoints = record('savepoints', for_each_row(20_000, 'INSERT INTO t VALUES
 cmp_ok(growth('io', 'syscw', $savepoints), '<', 1000, 'so are 20,000 savepoints spilled');
 
 # The rest counts memory and instructions.  ASan holds on to freed memory, and Valgrind cannot run it.
-if ((PostgreSQL::Test::Utils::run_command([qw(pg_config --cflags)]))[0] =~ /-fsanitize/)
+if ($ENV{SERVER_FLAVOUR} eq 'sanitize')
 {
 	done_testing();
 	exit;

@@ -59,7 +59,7 @@ open_sandbox() {
 	export PERL5LIB=$SANDBOX/project/t/lib:$SANDBOX/project/bench/lib:$PATCHED_TREE/src/test/perl
 	export PG_REGRESS=$prefix/lib/pgxs/src/test/regress/pg_regress
 	export SERVER_OBJECTS=$BUILD_DIR/obj-$1 STOCK_PREFIX=$BUILD_DIR/stock RELEASES_DIR=$BUILD_DIR/releases
-	export HEADWAY_PREFIX=$prefix RIG_DIR=$BUILD_DIR/obj-extension-$1/rig
+	export SERVER_FLAVOUR=$1 HEADWAY_PREFIX=$prefix RIG_DIR=$BUILD_DIR/obj-extension-$1/rig
 
 	export INITDB_TEMPLATE=$SANDBOX/template
 	logged "$BUILD_DIR/logs/initdb.log" "Making a template cluster" \
