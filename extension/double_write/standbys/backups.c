@@ -22,6 +22,7 @@
 #include "storage/ipc.h"
 #include "storage/latch.h"
 #include "storage/proc.h"
+#include "storage/standby.h"
 #include "utils/timestamp.h"
 
 #define POLL_MS			20
@@ -32,12 +33,22 @@
 /* How long past its usual retry a walreceiver may take to connect. */
 #define RECONNECT_MS	5000
 
-/* A time, and the WAL that had been received when it came. */
+/* Replay that has not moved for this long is waiting for something. */
+#define STANDSTILL_MS	5000
+
+/* A time, and a position in the WAL that goes with it. */
 typedef struct Milestone
 {
 	TimestampTz time;
-	XLogRecPtr	received;
+	XLogRecPtr	position;
 } Milestone;
+
+typedef enum ReplayState
+{
+	REPLAY_MOVING,
+	REPLAY_STARVED,				/* it has no whole record left */
+	REPLAY_BLOCKED,				/* within a record, as by a query's snapshot */
+} ReplayState;
 
 static pg_atomic_uint32 *running_backups;
 static bool counted = false;
@@ -85,15 +96,34 @@ request_images(void)
 	WalRcvForceReply();
 }
 
-/* Notes the received WAL when the time has come, and returns whether that is replayed. */
+/* Notes in last_move when replay has moved, and returns what it is doing. */
+static ReplayState
+watch_replay(Milestone *last_move, TimestampTz now)
+{
+	XLogRecPtr	replayed = GetXLogReplayRecPtr(NULL);
+
+	if (replayed != last_move->position)
+	{
+		last_move->time = now;
+		last_move->position = replayed;
+	}
+	if (now < TimestampTzPlusMilliseconds(last_move->time, (int64) STANDSTILL_MS + recovery_min_apply_delay))
+		return REPLAY_MOVING;
+	return GetCurrentReplayRecPtr(NULL) > replayed ? REPLAY_BLOCKED : REPLAY_STARVED;
+}
+
+/*
+ * Notes the received WAL when the time has come, and returns whether that is
+ * replayed as far as it can be: it may end within a record.
+ */
 static bool
-reach(Milestone *milestone, TimestampTz now)
+reach(Milestone *milestone, TimestampTz now, ReplayState replay)
 {
 	if (now < milestone->time)
 		return false;
-	if (milestone->received == InvalidXLogRecPtr)
-		milestone->received = GetWalRcvFlushRecPtr(NULL, NULL);
-	return GetXLogReplayRecPtr(NULL) >= milestone->received;
+	if (milestone->position == InvalidXLogRecPtr)
+		milestone->position = GetWalRcvFlushRecPtr(NULL, NULL);
+	return GetXLogReplayRecPtr(NULL) >= milestone->position || replay == REPLAY_STARVED;
 }
 
 pg_noreturn static void
@@ -117,25 +147,28 @@ await_images(void)
 	TimestampTz last_streaming = now;
 	Milestone	heard = {.time = TimestampTzPlusMilliseconds(now, ROUND_TRIP_MS)};
 	Milestone	overdue = {.time = TimestampTzPlusMilliseconds(now, wal_receiver_timeout)};
+	Milestone	last_move = {0};
 
 	for (; RecoveryInProgress(); now = GetCurrentTimestamp())
 	{
 		bool		streaming = WalRcv->walRcvState == WALRCV_STREAMING && WalRcv->ready_to_display;
 		bool		paused = GetRecoveryPauseState() != RECOVERY_NOT_PAUSED;
+		ReplayState replay = watch_replay(&last_move, now);
+		bool		may_block_replay = replay == REPLAY_BLOCKED && TransactionIdIsValid(MyProc->xmin);
 
 		/*
 		 * Images that were on for another's sake may have stopped before our
 		 * request came.
 		 */
-		bool		is_heard = reach(&heard, now);
-		bool		is_overdue = wal_receiver_timeout > 0 && reach(&overdue, now);
+		bool		is_heard = reach(&heard, now, replay);
+		bool		is_overdue = wal_receiver_timeout > 0 && reach(&overdue, now, replay);
 
 		if (streaming)
 			last_streaming = now;
 
 		if (images_cover_replay())
 		{
-			if (is_heard || paused || !streaming)
+			if (is_heard || paused || !streaming || may_block_replay)
 				return;
 		}
 		else if (images_cover_replay_from(replayed_checkpoint_redo()))
@@ -143,6 +176,9 @@ await_images(void)
 		else if (paused)
 			give_up("Replay is paused, so it cannot come to WAL that has images.",
 					"Start the backup first, and pause replay then.");
+		else if (may_block_replay && max_standby_streaming_delay < 0)
+			give_up("Replay stands still, and may be waiting for this transaction, which \"max_standby_streaming_delay\" never cancels.",
+					"Call pg_backup_start() in a transaction of its own, at READ COMMITTED, that reads no table.");
 		else if (TimestampDifferenceExceeds(last_streaming, now, wal_retrieve_retry_interval + RECONNECT_MS))
 			give_up("The primary is unreachable: this standby is not streaming, so it cannot ask for images.",
 					"Try again when the standby is streaming, or take the backup from the primary.");
