@@ -372,13 +372,21 @@ $subscriber->query('ALTER SUBSCRIPTION subscriber DISABLE');
 # As a crash just after the commit of another subscription's DROP leaves it.
 my ($marker) = glob $subscriber->state_file('apply_gaps_*');
 my $orphan = $subscriber->state_file('apply_gaps_99999.required');
-link $marker, $orphan or die "could not link $marker: $!";
+link $marker, $_ or die "could not link $marker: $!" for $orphan, "$marker.bak";
 $subscriber->configure(max_logical_replication_workers => 4);
 $subscriber->restart;
 $subscriber->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'LogicalLauncherMain'");
-is_deeply([ glob $subscriber->state_file('apply_gaps_*') ], [$marker], 'a start removes only a marker without a subscription');
+is_deeply([ glob $subscriber->state_file('apply_gaps_*') ], [ $marker, "$marker.bak" ], 'a start removes only a marker without a subscription');
+unlink "$marker.bak";
 
-$subscriber->query('DROP SUBSCRIPTION subscriber');
+my $wal_writer = $subscriber->query("SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'");
+kill 'STOP', $wal_writer;
+is( $subscriber->query(
+		'SET synchronous_commit = off; SELECT pg_current_wal_insert_lsn() AS before \gset
+		DROP SUBSCRIPTION subscriber; SELECT pg_current_wal_flush_lsn() > :\'before\''),
+	't',
+	'DROP SUBSCRIPTION is on disk at once');
+kill 'CONT', $wal_writer;
 is(markers() . $subscriber->query('SELECT count(*) FROM headway.applied_ahead'), '00', 'DROP SUBSCRIPTION removes the marker and the records');
 
 done_testing();

@@ -143,7 +143,13 @@ forget_dropped_subscriptions(XactEvent event, void *argument)
 		if (event == XACT_EVENT_PRE_COMMIT && TransactionIdIsValid(subscription_version(subscription)))
 			dropped_subscriptions = foreach_delete_current(dropped_subscriptions, subscription);
 		else if (event == XACT_EVENT_PRE_COMMIT)
+		{
 			gap_table_forget(subscription);
+
+			/* No crash may bring the subscription back without its marker. */
+			if (gap_marker_exists(subscription))
+				ForceSyncCommit();
+		}
 		else if (event == XACT_EVENT_COMMIT)
 			gap_marker_remove(subscription, WARNING);
 	}

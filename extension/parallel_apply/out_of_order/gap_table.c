@@ -98,8 +98,10 @@ gap_markers_list(void)
 	struct dirent *entry;
 	Oid			subscription;
 
+	/* sscanf() does not check what follows the number. */
 	while ((entry = ReadDirExtended(directory, XLOGDIR, LOG)) != NULL)
-		if (sscanf(entry->d_name, MODULE_FILE_PREFIX MARKER_NAME, &subscription) == 1)
+		if (sscanf(entry->d_name, MODULE_FILE_PREFIX MARKER_NAME, &subscription) == 1 &&
+			strcmp(entry->d_name + strlen(MODULE_FILE_PREFIX), marker_of(subscription)->name) == 0)
 			subscriptions = lappend_oid(subscriptions, subscription);
 	FreeDir(directory);
 	return subscriptions;
