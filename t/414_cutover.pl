@@ -11,26 +11,42 @@ $old->init(allows_streaming => 'logical');
 $old->start;
 $old->query(
 	q{CREATE ROLE app LOGIN; CREATE SCHEMA "Odd's" AUTHORIZATION app; SET ROLE app;
-	CREATE TABLE "Odd's".orders (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, code uuid UNIQUE DEFAULT gen_random_uuid());
+	CREATE TABLE "Odd's".orders (id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, code uuid UNIQUE DEFAULT gen_random_uuid(),
+		twice bigint GENERATED ALWAYS AS (2 * id) STORED);
 	CREATE TABLE "Odd's".totals (n int); CREATE SEQUENCE "Odd's"."un%used" START 7;
 	INSERT INTO "Odd's".orders SELECT FROM generate_series(1, 5000); INSERT INTO "Odd's".totals VALUES (0)});
 my $new = Headway::Node->new('new');
 $new->init;
 $new->start;
-$new->create_extension;
 
-# What an old server with pg_headway has in the same place is not copied.
-$old->query('CREATE SCHEMA headway');
+# What an old server with pg_headway has in the same place is not copied, but a user's view of it is.
+$old->query("CREATE SCHEMA headway; CREATE VIEW headway.status AS SELECT '' AS feature; CREATE VIEW watch AS SELECT feature FROM headway.status");
 
 my $script = PostgreSQL::Test::Utils::tempdir() . '/order.sql';
 append_to_file($script, qq{INSERT INTO "Odd's".orders DEFAULT VALUES; UPDATE "Odd's".totals SET n = n + 1;\n\\sleep 2 ms\n});
 my $load = IPC::Run::start([ qw(pgbench --no-vacuum --time=600 --username=app --file), $script, $old->connstr('postgres') ], '>&' => \my $report);
 
 local @ENV{qw(OLD NEW)} = map { $_->connstr('postgres') } $old, $new;
-my $commands = join '', slurp_file('docs/migration.md') =~ /^```sh\n(.*?)^```/msg;
-ok(IPC::Run::run([ qw(bash -e -o pipefail -c), $commands ], '>&' => \my $output, IPC::Run::timeout($PostgreSQL::Test::Utils::timeout_default)),
-	'the commands succeed');
-note $output;
+my @blocks = slurp_file('docs/migration.md') =~ /^```sh\n(.*?)^```/msg;
+my $output;
+
+sub run_blocks
+{
+	my @commands = @_;
+	my $succeeded = IPC::Run::run([ qw(bash -e -o pipefail -c), join '', @commands ], '>&' => \$output, IPC::Run::timeout($PostgreSQL::Test::Utils::timeout_default));
+	note $output;
+	return $succeeded;
+}
+
+for my $columns ('b int GENERATED ALWAYS AS (a) STORED', 'b int GENERATED ALWAYS AS (a) VIRTUAL', 'b int GENERATED ALWAYS AS (a) STORED PRIMARY KEY')
+{
+	$old->query("CREATE TABLE derived (a int, $columns)");
+	run_blocks(grep { /CREATE PUBLICATION/ } @blocks);
+	like($output, qr/cannot delete from table "derived"/, "a table with $columns is named");
+	is($old->error_of('UPDATE derived SET a = 1; DROP TABLE derived'), '', 'and still takes updates');
+}
+
+ok(run_blocks(@blocks), 'the commands succeed');
 $load->finish;
 
 like($report, qr/terminating connection due to administrator command/, 'the application ran until the cutover');
