@@ -38,11 +38,11 @@ sub run_blocks
 	return $succeeded;
 }
 
-for my $columns ('b int GENERATED ALWAYS AS (a) STORED', 'b int GENERATED ALWAYS AS (a) VIRTUAL', 'b int GENERATED ALWAYS AS (a) STORED PRIMARY KEY')
+for my $kind ('STORED)', 'VIRTUAL)', 'STORED PRIMARY KEY)', 'STORED); CREATE RULE keep AS ON DELETE TO derived DO INSTEAD NOTHING')
 {
-	$old->query("CREATE TABLE derived (a int, $columns)");
+	$old->query("CREATE TABLE derived (a int, b int GENERATED ALWAYS AS (a) $kind");
 	run_blocks(grep { /CREATE PUBLICATION/ } @blocks);
-	like($output, qr/cannot delete from table "derived"/, "a table with $columns is named");
+	like($output, qr/cannot (?:delete from|update) table "derived"/, "a table is named that ends in $kind");
 	is($old->error_of('UPDATE derived SET a = 1; DROP TABLE derived'), '', 'and still takes updates');
 }
 
