@@ -13,7 +13,10 @@ for my $call (
 	'SELECT pg_promote()',
 	'BEGIN; SELECT count(*) FROM t \gset' . "\nSELECT promote(); COMMIT",
 	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); COMMIT',
-	'SELECT pg_promote(), row_count()')
+	'SELECT pg_promote(), row_count()',
+
+	# With its caches filled, the session takes no snapshot between the two calls.
+	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT true; SELECT pg_promote(); SELECT row_count()')
 {
 	my ($primary, $standby) = Headway::EarlySender->launch_cluster(1, max_standby_archive_delay => -1, max_standby_streaming_delay => -1);
 	$primary->query("INSERT INTO t VALUES ('removed'); CREATE FUNCTION promote() RETURNS bool LANGUAGE sql RETURN pg_promote();

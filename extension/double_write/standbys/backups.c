@@ -17,12 +17,13 @@
 #include "standbys.h"
 #include "miscadmin.h"
 #include "postmaster/bgwriter.h"
+#include "released_snapshots.h"
 #include "replication/stream_hooks.h"
 #include "replication/walreceiver.h"
+#include "replication/walsender.h"
 #include "storage/ipc.h"
 #include "storage/latch.h"
 #include "storage/proc.h"
-#include "storage/standby.h"
 #include "utils/timestamp.h"
 
 #define POLL_MS			20
@@ -96,6 +97,24 @@ request_images(void)
 	WalRcvForceReply();
 }
 
+/* Whether replay has not moved for so long, beyond the delay that it is set to keep. */
+static bool
+stands_still(const Milestone *last_move, TimestampTz now, int64 milliseconds)
+{
+	return now >= TimestampTzPlusMilliseconds(last_move->time, milliseconds + recovery_min_apply_delay);
+}
+
+/*
+ * How long replay may stand still before the backup fails.  A primary that is
+ * alive repeats its answer at each reply of a standby.  This server's settings
+ * stand in for those that pace the replies upstream.
+ */
+static int64
+standstill_limit(void)
+{
+	return wal_receiver_timeout + Max((int64) 2000 * wal_receiver_status_interval, wal_sender_timeout);
+}
+
 /* Notes in last_move when replay has moved, and returns what it is doing. */
 static ReplayState
 watch_replay(Milestone *last_move, TimestampTz now)
@@ -107,7 +126,7 @@ watch_replay(Milestone *last_move, TimestampTz now)
 		last_move->time = now;
 		last_move->position = replayed;
 	}
-	if (now < TimestampTzPlusMilliseconds(last_move->time, (int64) STANDSTILL_MS + recovery_min_apply_delay))
+	if (!stands_still(last_move, now, STANDSTILL_MS))
 		return REPLAY_MOVING;
 	return GetCurrentReplayRecPtr(NULL) > replayed ? REPLAY_BLOCKED : REPLAY_STARVED;
 }
@@ -138,7 +157,7 @@ give_up(const char *detail, const char *hint)
 
 /*
  * Returns once the last restartpoint has images that will last for the backup.
- * A primary that has answered may take as long as its checkpoint does.
+ * A primary that keeps answering may take as long as its checkpoint does.
  */
 static void
 await_images(void)
@@ -154,7 +173,7 @@ await_images(void)
 		bool		streaming = WalRcv->walRcvState == WALRCV_STREAMING && WalRcv->ready_to_display;
 		bool		paused = GetRecoveryPauseState() != RECOVERY_NOT_PAUSED;
 		ReplayState replay = watch_replay(&last_move, now);
-		bool		may_block_replay = replay == REPLAY_BLOCKED && TransactionIdIsValid(MyProc->xmin);
+		bool		is_stuck = replay != REPLAY_MOVING && stands_still(&last_move, now, standstill_limit());
 
 		/*
 		 * Images that were on for another's sake may have stopped before our
@@ -168,7 +187,7 @@ await_images(void)
 
 		if (images_cover_replay())
 		{
-			if (is_heard || paused || !streaming || may_block_replay)
+			if (is_heard || paused || !streaming || replay != REPLAY_MOVING)
 				return;
 		}
 		else if (images_cover_replay_from(replayed_checkpoint_redo()))
@@ -176,14 +195,14 @@ await_images(void)
 		else if (paused)
 			give_up("Replay is paused, so it cannot come to WAL that has images.",
 					"Start the backup first, and pause replay then.");
-		else if (may_block_replay && max_standby_streaming_delay < 0)
-			give_up("Replay stands still, and may be waiting for this transaction, which \"max_standby_streaming_delay\" never cancels.",
-					"Call pg_backup_start() in a transaction of its own, at READ COMMITTED, that reads no table.");
+		else if (is_stuck && replay == REPLAY_BLOCKED)
+			give_up("Replay stands still, most likely for a conflict with a transaction on this standby.",
+					"End that transaction, which may be this one, or lower \"max_standby_streaming_delay\".");
 		else if (TimestampDifferenceExceeds(last_streaming, now, wal_retrieve_retry_interval + RECONNECT_MS))
 			give_up("The primary is unreachable: this standby is not streaming, so it cannot ask for images.",
 					"Try again when the standby is streaming, or take the backup from the primary.");
-		else if (is_overdue && !wal_has_images() && !(noticed_needs() & NEED_FOR_BACKUP))
-			give_up("The primary has not answered within \"wal_receiver_timeout\".",
+		else if (is_stuck || (is_overdue && !wal_has_images() && !(noticed_needs() & NEED_FOR_BACKUP)))
+			give_up("The primary has been silent for longer than \"wal_receiver_timeout\".",
 					"The primary may be unreachable from the standby that feeds this one, or have \"full_page_writes\" turned off. "
 					"With \"pg_headway.hold_async_senders\", it cannot answer while its synchronous standbys are down; take the backup from the primary then.");
 
@@ -193,31 +212,10 @@ await_images(void)
 	}
 }
 
-/* Whether this transaction has read a table, or its statement is going to. */
-static bool
-uses_snapshot(void)
-{
-	const LockData *locks = GetLockStatusData();
-
-	for (int i = 0; i < locks->nelements; i++)
-		if (locks->locks[i].pid == MyProcPid && locks->locks[i].locktag.locktag_type == LOCKTAG_RELATION)
-			return true;
-	return IsolationUsesXactSnapshot();
-}
-
-/*
- * Runs await_images() out of the way of replay.
- *
- * The statement that calls pg_backup_start() has a snapshot.  Replay would wait
- * for that at its next cleanup of rows, while the statement waits for replay,
- * until the statement is cancelled.  So a statement that reads no table hides
- * its snapshot meanwhile, and its transaction too, in case replay has begun to
- * wait for it.
- */
+/* Runs await_images() with the transaction hidden, in case replay has begun to wait for its snapshot. */
 static void
-await_images_without_snapshot(void)
+await_images_unseen(void)
 {
-	TransactionId xmin = WithdrawSnapshotXmin();
 	VirtualTransactionId transaction;
 
 	GET_VXID_FROM_PGPROC(transaction, *MyProc);
@@ -229,7 +227,6 @@ await_images_without_snapshot(void)
 	PG_FINALLY();
 	{
 		VirtualXactLockTableInsert(transaction);
-		MyProc->xmin = xmin;
 	}
 	PG_END_TRY();
 }
@@ -248,8 +245,9 @@ backup_starting(void)
 
 	PG_TRY();
 	{
-		if (IsTransactionState() && !uses_snapshot())
-			await_images_without_snapshot();
+		/* A transaction with one snapshot throughout is likely to need it. */
+		if (IsTransactionState() && !IsolationUsesXactSnapshot() && release_snapshots("pg_backup_start"))
+			await_images_unseen();
 		else
 			await_images();
 	}

@@ -76,6 +76,15 @@ notice_announce(int needs)
 		write_notice(may_stop_text);
 }
 
+/* On a primary: shows a backup that waits for images that it is still alive. */
+void
+notice_repeat_for_backup(void)
+{
+	Assert(LWLockHeldByMeInMode(double_write_locks.needs, LW_EXCLUSIVE));
+	if (notices->announced & NEED_FOR_BACKUP)
+		write_notice(texts[notices->announced]);
+}
+
 /* In the startup process, for each XLOG_NOOP record. */
 void
 notices_follow(XLogReaderState *record)

@@ -44,6 +44,7 @@
 #define ARCHIVER_AFTER_MS	5000
 
 #define POLL_MS 1000
+#define REPEAT_MS 1000
 
 /* The key of a former primary's standby, which this server has yet to meet. */
 #define STRANGER_KEY 0
@@ -426,6 +427,27 @@ note_report(StandbyProtection protection)
 	wake_checkpointer();
 }
 
+static bool
+walsender_may_write_wal(void)
+{
+	return !RecoveryInProgress() && MyWalSnd->state != WALSNDSTATE_STOPPING;
+}
+
+/* Each notice draws a reply, so not every reply may draw a notice. */
+static void
+repeat_answer_to_backup(void)
+{
+	static TimestampTz repeated_at = 0;
+	TimestampTz now = GetCurrentTimestamp();
+
+	if (!walsender_may_write_wal() || !TimestampDifferenceExceeds(repeated_at, now, REPEAT_MS))
+		return;
+	repeated_at = now;
+	LWLockAcquire(double_write_locks.needs, LW_EXCLUSIVE);
+	notice_repeat_for_backup();
+	LWLockRelease(double_write_locks.needs);
+}
+
 /* In a walsender, after each message from its client. */
 static void
 standby_reported(StandbyProtection protection)
@@ -434,7 +456,11 @@ standby_reported(StandbyProtection protection)
 	bool		at_risk;
 
 	if (own_entry != NULL && protection == known)
+	{
+		if (protection == STANDBY_IN_BACKUP)
+			repeat_answer_to_backup();
 		return;
+	}
 	if (protection == STANDBY_PROTECTION_UNKNOWN && !client_archives())
 	{
 		note_silence();
@@ -451,7 +477,7 @@ standby_reported(StandbyProtection protection)
 	 * Answer a backup from here, as the checkpointer may be busy for long.
 	 * And if images have just stopped, it must hear of that before it starts.
 	 */
-	if (protection == STANDBY_IN_BACKUP && !RecoveryInProgress() && MyWalSnd->state != WALSNDSTATE_STOPPING)
+	if (protection == STANDBY_IN_BACKUP && walsender_may_write_wal())
 	{
 		standby_needs_announce();
 		XLogFlush(GetXLogInsertEndRecPtr());

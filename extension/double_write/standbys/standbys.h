@@ -68,6 +68,7 @@ extern void known_slots_store(void);
 /* notices.c */
 extern void notices_init(void);
 extern void notice_announce(int needs);
+extern void notice_repeat_for_backup(void);
 extern void notices_follow(XLogReaderState *record);
 extern void notices_images_stopped(void);
 extern int	noticed_needs(void);

@@ -10,6 +10,7 @@
 #include "access/xlog.h"
 #include "access/xlog_internal.h"
 #include "access/xlogrecovery.h"
+#include "released_snapshots.h"
 #include "standby.h"
 
 static bool found_files = false;
@@ -62,6 +63,16 @@ at_stage(ServerStage stage, const ControlFileData *control)
 		limit_remove();
 		tail_remove();
 	}
+}
+
+/* The unconfirmed WAL is yet to be replayed, and may conflict with the caller's snapshot. */
+static void
+release_snapshot_for_promotion(void)
+{
+	StandbyWal	wal = standby_wal();
+
+	if (standby_wal_end(&wal) > wal.confirmed)
+		release_snapshots("pg_promote");
 }
 
 const WalReplayHooks replay_hooks = {

@@ -168,9 +168,6 @@ extern void stay_on_timeline_of_tail(void);
 /* archive.c: segments from restore_command */
 extern bool install_restored(const char *path, const char *name);
 
-/* promoting_session.c: keeps pg_promote()'s snapshot out of replay's way */
-extern void release_snapshot_for_promotion(void);
-
 /* promotion.c: replays the tail for a promotion or a target */
 extern bool promotion_at_end_of_wal(bool ends);
 extern void promotion_branching(char **reason);

@@ -1,0 +1,10 @@
+/*
+ * released_snapshots.h
+ *		Keeps a session that waits for replay out of replay's way.
+ */
+#ifndef HEADWAY_RELEASED_SNAPSHOTS_H
+#define HEADWAY_RELEASED_SNAPSHOTS_H
+
+extern bool release_snapshots(const char *waiting_function);
+
+#endif							/* HEADWAY_RELEASED_SNAPSHOTS_H */
