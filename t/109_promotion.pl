@@ -14,9 +14,7 @@ for my $call (
 	'BEGIN; SELECT count(*) FROM t \gset' . "\nSELECT promote(); COMMIT",
 	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); COMMIT',
 	'SELECT pg_promote(), row_count()',
-
-	# With its caches filled, the session takes no snapshot between the two calls.
-	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT true; SELECT pg_promote(); SELECT row_count()')
+	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); SELECT row_count()')
 {
 	my ($primary, $standby) = Headway::EarlySender->launch_cluster(1, max_standby_archive_delay => -1, max_standby_streaming_delay => -1);
 	$primary->query("INSERT INTO t VALUES ('removed'); CREATE FUNCTION promote() RETURNS bool LANGUAGE sql RETURN pg_promote();
@@ -33,7 +31,7 @@ for my $call (
 
 	if ($call =~ /row_count/)
 	{
-		like($standby->error_of($call), qr/cannot read a table with a snapshot from before/, 'the released snapshot gives no wrong answer');
+		like($standby->error_of($call), qr/cannot read with a snapshot from before/, 'the released snapshot gives no wrong answer');
 	}
 	else
 	{

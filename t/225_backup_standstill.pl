@@ -75,4 +75,18 @@ for my $images (qw(on off))
 	$session->quit;
 }
 
+{
+	my ($primary, $standby, $cascaded) = launch_cascade('restarted', 'off');
+	my $session = $cascaded->background_psql('postgres');
+	$session->query_safe("SELECT pg_backup_start('answered', true)");
+	$primary->stop;
+	$session->quit;
+	$primary->configure('pg_headway.torn_page_protection' => 'full_pages', full_page_writes => 'off');
+	$primary->start;
+	my $load = $primary->in_background('DO $$ BEGIN LOOP INSERT INTO rows VALUES (0); COMMIT; PERFORM pg_sleep(0.2); END LOOP; END $$');
+	$cascaded->wait_until('SELECT count(*) > 0 FROM rows WHERE generate_series = 0');
+	like($cascaded->error_of($backup), qr/has been silent.*"full_page_writes" turned off/s, 'an answer from before a restart does not count, however much WAL comes');
+	$load->kill_kill;
+}
+
 done_testing();

@@ -5,10 +5,14 @@ use warnings FATAL => 'all';
 use Headway::DoubleWriter;
 use Test::More;
 
-my $primary = Headway::DoubleWriter->launch('primary', max_standby_streaming_delay => -1);
+my $primary = Headway::DoubleWriter->launch('primary', max_standby_streaming_delay => -1, max_prepared_transactions => 1);
 $primary->query(
 	"CREATE TABLE t AS SELECT generate_series(1, 1000) AS i;
-	CREATE FUNCTION row_count() RETURNS bigint STABLE LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT count(*) FROM t); END'");
+	CREATE FUNCTION row_count() RETURNS bigint STABLE LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT count(*) FROM t); END';
+	SELECT lo_from_bytea(7000, 'bytes')");
+
+# An old transaction in another database holds every snapshot's xmin still, and keeps no row of this one.
+$primary->safe_psql('template1', "BEGIN; CREATE TABLE other (); PREPARE TRANSACTION 'old'");
 my $standby = $primary->new_standby('standby');
 $standby->start;
 $primary->wait_for_catchup($standby);
@@ -28,10 +32,11 @@ sub session_in_conflict
 }
 
 my $start = "pg_backup_start('b', true)";
-my $refused = qr/cannot read a table with a snapshot from before pg_backup_start\(\)/;
+my $refused = qr/cannot read with a snapshot from before/;
 
 for my $case ([ 'true', qr/^$/, 'the call gets past a conflict with its own snapshot' ],
-	[ 'row_count()', $refused, 'a later function of its statement cannot read with that' ])
+	[ 'row_count()', $refused, 'a later function of its statement cannot read with that' ],
+	[ 'lo_get(7000)', $refused, 'not even a large object' ])
 {
 	my ($column, $errors, $name) = @$case;
 	my $gate = $standby->background_psql('postgres');

@@ -5,6 +5,6 @@
 #ifndef HEADWAY_RELEASED_SNAPSHOTS_H
 #define HEADWAY_RELEASED_SNAPSHOTS_H
 
-extern bool release_snapshots(const char *waiting_function);
+extern bool release_snapshots(void);
 
 #endif							/* HEADWAY_RELEASED_SNAPSHOTS_H */

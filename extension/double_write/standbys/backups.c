@@ -105,14 +105,24 @@ stands_still(const Milestone *last_move, TimestampTz now, int64 milliseconds)
 }
 
 /*
- * How long replay may stand still before the backup fails.  A primary that is
- * alive repeats its answer at each reply of a standby.  This server's settings
- * stand in for those that pace the replies upstream.
+ * How long a backup waits for replay to move, or for the next answer.  A primary
+ * that is alive repeats its answer at each reply of a standby.  This server's
+ * settings stand in for those that pace the replies upstream.
  */
 static int64
-standstill_limit(void)
+patience_ms(void)
 {
-	return wal_receiver_timeout + Max((int64) 2000 * wal_receiver_status_interval, wal_sender_timeout);
+	int64		reply_interval = Max((int64) 2000 * wal_receiver_status_interval, wal_sender_timeout);
+
+	return Max(wal_receiver_timeout + reply_interval, STANDSTILL_MS);
+}
+
+static Milestone
+milestone_after(TimestampTz now, int64 milliseconds)
+{
+	Milestone	milestone = {.time = TimestampTzPlusMilliseconds(now, milliseconds)};
+
+	return milestone;
 }
 
 /* Notes in last_move when replay has moved, and returns what it is doing. */
@@ -164,8 +174,12 @@ await_images(void)
 {
 	TimestampTz now = GetCurrentTimestamp();
 	TimestampTz last_streaming = now;
-	Milestone	heard = {.time = TimestampTzPlusMilliseconds(now, ROUND_TRIP_MS)};
-	Milestone	overdue = {.time = TimestampTzPlusMilliseconds(now, wal_receiver_timeout)};
+	uint32		answers = noticed_answers();
+
+	/* While another backup is waiting, the next answer is a repeated one. */
+	bool		answers_at_once = wal_receiver_timeout > 0 && !(noticed_needs() & NEED_FOR_BACKUP);
+	Milestone	heard = milestone_after(now, ROUND_TRIP_MS);
+	Milestone	overdue = milestone_after(now, answers_at_once ? wal_receiver_timeout : patience_ms());
 	Milestone	last_move = {0};
 
 	for (; RecoveryInProgress(); now = GetCurrentTimestamp())
@@ -173,15 +187,21 @@ await_images(void)
 		bool		streaming = WalRcv->walRcvState == WALRCV_STREAMING && WalRcv->ready_to_display;
 		bool		paused = GetRecoveryPauseState() != RECOVERY_NOT_PAUSED;
 		ReplayState replay = watch_replay(&last_move, now);
-		bool		is_stuck = replay != REPLAY_MOVING && stands_still(&last_move, now, standstill_limit());
+		bool		is_stuck = replay != REPLAY_MOVING && stands_still(&last_move, now, patience_ms());
 
 		/*
 		 * Images that were on for another's sake may have stopped before our
 		 * request came.
 		 */
 		bool		is_heard = reach(&heard, now, replay);
-		bool		is_overdue = wal_receiver_timeout > 0 && reach(&overdue, now, replay);
+		bool		is_overdue = reach(&overdue, now, replay);
 
+		if (answers != noticed_answers())
+		{
+			answers = noticed_answers();
+			overdue = milestone_after(now, patience_ms());
+			is_overdue = false;
+		}
 		if (streaming)
 			last_streaming = now;
 
@@ -201,7 +221,7 @@ await_images(void)
 		else if (TimestampDifferenceExceeds(last_streaming, now, wal_retrieve_retry_interval + RECONNECT_MS))
 			give_up("The primary is unreachable: this standby is not streaming, so it cannot ask for images.",
 					"Try again when the standby is streaming, or take the backup from the primary.");
-		else if (is_stuck || (is_overdue && !wal_has_images() && !(noticed_needs() & NEED_FOR_BACKUP)))
+		else if (is_stuck || (is_overdue && !wal_has_images()))
 			give_up("The primary has been silent for longer than \"wal_receiver_timeout\".",
 					"The primary may be unreachable from the standby that feeds this one, or have \"full_page_writes\" turned off. "
 					"With \"pg_headway.hold_async_senders\", it cannot answer while its synchronous standbys are down; take the backup from the primary then.");
@@ -246,7 +266,7 @@ backup_starting(void)
 	PG_TRY();
 	{
 		/* A transaction with one snapshot throughout is likely to need it. */
-		if (IsTransactionState() && !IsolationUsesXactSnapshot() && release_snapshots("pg_backup_start"))
+		if (IsTransactionState() && !IsolationUsesXactSnapshot() && release_snapshots())
 			await_images_unseen();
 		else
 			await_images();

@@ -31,6 +31,7 @@ typedef struct Notices
 	int			announced;		/* these two are under the needs lock */
 	XLogRecPtr	announced_after;
 	pg_atomic_uint32 noticed;	/* by replay */
+	pg_atomic_uint32 answers;	/* how many of those had NEED_FOR_BACKUP */
 	pg_atomic_uint32 may_stop;	/* replay has met may_stop_text */
 } Notices;
 
@@ -90,8 +91,13 @@ void
 notices_follow(XLogReaderState *record)
 {
 	for (int needs = 0; needs < lengthof(texts); needs++)
-		if (is_notice(record, texts[needs]))
-			pg_atomic_write_u32(&notices->noticed, needs);
+	{
+		if (!is_notice(record, texts[needs]))
+			continue;
+		pg_atomic_write_u32(&notices->noticed, needs);
+		if (needs & NEED_FOR_BACKUP)
+			pg_atomic_fetch_add_u32(&notices->answers, 1);
+	}
 	if (is_notice(record, may_stop_text))
 		pg_atomic_write_u32(&notices->may_stop, true);
 }
@@ -115,4 +121,11 @@ int
 noticed_needs(void)
 {
 	return (int) pg_atomic_read_u32(&notices->noticed);
+}
+
+/* A count that moves whenever replay meets the primary's answer to a backup. */
+uint32
+noticed_answers(void)
+{
+	return pg_atomic_read_u32(&notices->answers);
 }

@@ -72,6 +72,7 @@ extern void notice_repeat_for_backup(void);
 extern void notices_follow(XLogReaderState *record);
 extern void notices_images_stopped(void);
 extern int	noticed_needs(void);
+extern uint32 noticed_answers(void);
 extern bool noticed_that_images_may_stop(void);
 
 #endif							/* DOUBLE_WRITE_STANDBYS_H */

@@ -72,7 +72,7 @@ release_snapshot_for_promotion(void)
 	StandbyWal	wal = standby_wal();
 
 	if (standby_wal_end(&wal) > wal.confirmed)
-		release_snapshots("pg_promote");
+		release_snapshots();
 }
 
 const WalReplayHooks replay_hooks = {
