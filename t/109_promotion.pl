@@ -13,6 +13,7 @@ for my $call (
 	'SELECT pg_promote()',
 	'BEGIN; SELECT count(*) FROM t \gset' . "\nSELECT promote(); COMMIT",
 	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); COMMIT',
+	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(false)',
 	'SELECT pg_promote(), row_count()',
 	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); SELECT row_count()')
 {
@@ -32,6 +33,14 @@ for my $call (
 	if ($call =~ /row_count/)
 	{
 		like($standby->error_of($call), qr/cannot read with a snapshot from before/, 'the released snapshot gives no wrong answer');
+	}
+	elsif ($call =~ /false/)
+	{
+		my $session = $standby->background_psql('postgres');
+		$session->query_safe($call);
+		$standby->wait_until('SELECT NOT pg_is_in_recovery()');
+		is($session->query_safe('SELECT true'), 't', 'a transaction that does not wait for its promotion outlives it');
+		$session->quit;
 	}
 	else
 	{

@@ -36,7 +36,8 @@ my $refused = qr/cannot read with a snapshot from before/;
 
 for my $case ([ 'true', qr/^$/, 'the call gets past a conflict with its own snapshot' ],
 	[ 'row_count()', $refused, 'a later function of its statement cannot read with that' ],
-	[ 'lo_get(7000)', $refused, 'not even a large object' ])
+	[ 'lo_get(7000)', $refused, 'not even a large object' ],
+	[ 'pg_current_snapshot()', $refused, 'nor show the snapshot' ])
 {
 	my ($column, $errors, $name) = @$case;
 	my $gate = $standby->background_psql('postgres');
