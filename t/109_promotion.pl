@@ -15,7 +15,8 @@ for my $call (
 	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); COMMIT',
 	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(false)',
 	'SELECT pg_promote(), row_count()',
-	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); SELECT row_count()')
+	'BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); SELECT row_count()',
+	"BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT pg_promote(); SELECT verify_heapam('t')")
 {
 	my ($primary, $standby) = Headway::EarlySender->launch_cluster(1, max_standby_archive_delay => -1, max_standby_streaming_delay => -1);
 	$primary->query("INSERT INTO t VALUES ('removed'); CREATE FUNCTION promote() RETURNS bool LANGUAGE sql RETURN pg_promote();
@@ -30,7 +31,7 @@ for my $call (
 	my $report = $standby->in_background('SELECT pg_sleep(3600) FROM t');
 	$standby->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
 
-	if ($call =~ /row_count/)
+	if ($call =~ /row_count|verify_heapam/)
 	{
 		like($standby->error_of($call), qr/cannot read with a snapshot from before/, 'the released snapshot gives no wrong answer');
 	}

@@ -34,10 +34,29 @@ sub session_in_conflict
 my $start = "pg_backup_start('b', true)";
 my $refused = qr/cannot read with a snapshot from before/;
 
+{
+	# The call waits for as long as the primary cannot run a checkpoint.
+	$primary->wait_until('SHOW full_page_writes', 'off');
+	$standby->set(max_standby_streaming_delay => 0);
+	$primary->wait_for_catchup($standby);
+	my $checkpointer = $primary->query("SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'");
+	kill 'STOP', $checkpointer;
+	my $session = $standby->background_psql('postgres', on_error_stop => 0);
+	$session->query_until(qr/sent/, "\\echo sent\nBEGIN; SELECT row_count(); SELECT $start;\n");
+	$standby->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'HeadwayBackupImages'");
+	$primary->query('ALTER TABLE t ADD j int');
+	$session->query('ROLLBACK');
+	like($session->{stderr}, qr/conflict with recovery.*relation lock/s, "replay can cancel a call whose transaction holds a table's lock");
+	$session->quit;
+	kill 'CONT', $checkpointer;
+	$standby->set(max_standby_streaming_delay => -1);
+}
+
 for my $case ([ 'true', qr/^$/, 'the call gets past a conflict with its own snapshot' ],
 	[ 'row_count()', $refused, 'a later function of its statement cannot read with that' ],
 	[ 'lo_get(7000)', $refused, 'not even a large object' ],
-	[ 'pg_current_snapshot()', $refused, 'nor show the snapshot' ])
+	[ 'pg_current_snapshot()', $refused, 'nor show the snapshot' ],
+	[ 'pg_export_snapshot()', $refused, 'nor export it' ])
 {
 	my ($column, $errors, $name) = @$case;
 	my $gate = $standby->background_psql('postgres');

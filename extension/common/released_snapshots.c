@@ -18,32 +18,40 @@
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
 
-/* Does a running statement or a cursor of this session have a relation open? */
+/* Does a running statement or a cursor of this session have the relation open? */
 static bool
-session_reads_table(void)
+is_open(Oid relation_id)
+{
+	Relation	relation = RelationIdGetRelation(relation_id);
+	bool		open;
+
+	if (relation == NULL)
+		return false;
+
+	/*
+	 * One reference is this function's, and the cache has one to some
+	 * catalogs.
+	 */
+	open = relation->rd_refcnt > (relation->rd_isnailed ? 2 : 1);
+	RelationClose(relation);
+	return open;
+}
+
+/* Returns the OIDs of the relations on which this session holds a lock. */
+List *
+locked_relations(void)
 {
 	LockData   *locks = GetLockStatusData();
-	bool		reads = false;
+	List	   *relation_ids = NIL;
 
-	for (int i = 0; i < locks->nelements && !reads; i++)
+	for (int i = 0; i < locks->nelements; i++)
 	{
 		const LockInstanceData *lock = &locks->locks[i];
-		Relation	relation;
 
-		if (lock->pid != MyProcPid || lock->locktag.locktag_type != LOCKTAG_RELATION)
-			continue;
-		relation = RelationIdGetRelation(lock->locktag.locktag_field2);
-		if (relation == NULL)
-			continue;
-
-		/*
-		 * One reference is this function's, and the cache has one to some
-		 * catalogs.
-		 */
-		reads = relation->rd_refcnt > (relation->rd_isnailed ? 2 : 1);
-		RelationClose(relation);
+		if (lock->pid == MyProcPid && lock->locktag.locktag_type == LOCKTAG_RELATION)
+			relation_ids = lappend_oid(relation_ids, lock->locktag.locktag_field2);
 	}
-	return reads;
+	return relation_ids;
 }
 
 /*
@@ -53,8 +61,15 @@ session_reads_table(void)
 bool
 release_snapshots(void)
 {
-	if (session_reads_table() || XactHasExportedSnapshots())
+	List	   *relation_ids = locked_relations();
+
+	if (XactHasExportedSnapshots())
 		return false;
+	foreach_oid(relation_id, relation_ids)
+	{
+		if (is_open(relation_id))
+			return false;
+	}
 	InvalidateCatalogSnapshot();
 	WithdrawSnapshots();
 	MyProc->xmin = InvalidTransactionId;

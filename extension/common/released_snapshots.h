@@ -5,6 +5,9 @@
 #ifndef HEADWAY_RELEASED_SNAPSHOTS_H
 #define HEADWAY_RELEASED_SNAPSHOTS_H
 
+#include "nodes/pg_list.h"
+
+extern List *locked_relations(void);
 extern bool release_snapshots(void);
 
 #endif							/* HEADWAY_RELEASED_SNAPSHOTS_H */
