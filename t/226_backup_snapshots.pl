@@ -5,11 +5,18 @@ use warnings FATAL => 'all';
 use Headway::DoubleWriter;
 use Test::More;
 
-my $primary = Headway::DoubleWriter->launch('primary', max_standby_streaming_delay => -1, max_prepared_transactions => 1);
+my $primary = Headway::DoubleWriter->launch('primary', max_standby_streaming_delay => -1, max_prepared_transactions => 2,
+	allow_in_place_tablespaces => 'on');
 $primary->query(
 	"CREATE TABLE t AS SELECT generate_series(1, 1000) AS i;
 	CREATE FUNCTION row_count() RETURNS bigint STABLE LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT count(*) FROM t); END';
-	SELECT lo_from_bytea(7000, 'bytes')");
+	SELECT lo_from_bytea(7000, 'bytes');
+	CREATE DATABASE dropped;
+	CREATE TABLESPACE dropped LOCATION '';
+	CREATE TABLE parent (i int) PARTITION BY LIST (i);
+	CREATE TABLE half_detached PARTITION OF parent DEFAULT;
+	UPDATE pg_inherits SET inhdetachpending = true;
+	CREATE FUNCTION parent_count() RETURNS bigint STABLE LANGUAGE plpgsql AS 'BEGIN RETURN (SELECT count(*) FROM parent); END'");
 
 # An old transaction in another database holds every snapshot's xmin still, and keeps no row of this one.
 $primary->safe_psql('template1', "BEGIN; CREATE TABLE other (); PREPARE TRANSACTION 'old'");
@@ -34,23 +41,31 @@ sub session_in_conflict
 my $start = "pg_backup_start('b', true)";
 my $refused = qr/cannot read with a snapshot from before/;
 
+$standby->set(max_standby_streaming_delay => 0);
+for my $case (
+	[ "a table's lock", 'SELECT row_count()', 'ALTER TABLE t ADD j int', qr/relation lock/ ],
+	[ "a database's lock", "SELECT pg_get_object_address('database', '{dropped}', '{}')", 'DROP DATABASE dropped', qr/relation lock/ ],
+	[   'a temporary file',
+		"SET work_mem = 64; SET temp_tablespaces = dropped; DECLARE c CURSOR FOR SELECT * FROM generate_series(1, 100000); MOVE c",
+		'DROP TABLESPACE dropped', qr/tablespace/ ])
 {
-	# The call waits for as long as the primary cannot run a checkpoint.
+	my ($what, $hold, $conflict, $reason) = @$case;
 	$primary->wait_until('SHOW full_page_writes', 'off');
-	$standby->set(max_standby_streaming_delay => 0);
 	$primary->wait_for_catchup($standby);
-	my $checkpointer = $primary->query("SELECT pid FROM pg_stat_activity WHERE backend_type = 'checkpointer'");
-	kill 'STOP', $checkpointer;
+
+	# Replay comes to the conflict when the call is already waiting.
+	my $startup = $standby->query("SELECT pid FROM pg_stat_activity WHERE backend_type = 'startup'");
 	my $session = $standby->background_psql('postgres', on_error_stop => 0);
-	$session->query_until(qr/sent/, "\\echo sent\nBEGIN; SELECT row_count(); SELECT $start;\n");
+	kill 'STOP', $startup;
+	$primary->query($conflict);
+	$session->query_until(qr/sent/, "\\echo sent\nBEGIN; $hold; SELECT $start;\n");
 	$standby->wait_until("SELECT count(*) = 1 FROM pg_stat_activity WHERE wait_event = 'HeadwayBackupImages'");
-	$primary->query('ALTER TABLE t ADD j int');
+	kill 'CONT', $startup;
 	$session->query('ROLLBACK');
-	like($session->{stderr}, qr/conflict with recovery.*relation lock/s, "replay can cancel a call whose transaction holds a table's lock");
+	like($session->{stderr}, qr/conflict with recovery.*$reason/s, "replay can cancel a call whose transaction holds $what");
 	$session->quit;
-	kill 'CONT', $checkpointer;
-	$standby->set(max_standby_streaming_delay => -1);
 }
+$standby->set(max_standby_streaming_delay => -1);
 
 for my $case ([ 'true', qr/^$/, 'the call gets past a conflict with its own snapshot' ],
 	[ 'row_count()', $refused, 'a later function of its statement cannot read with that' ],
@@ -76,6 +91,12 @@ for my $case ([ 'true', qr/^$/, 'the call gets past a conflict with its own snap
 	like($session->{stderr}, $refused, 'an earlier cursor cannot');
 	$session->quit;
 }
+
+# The planner asks the snapshot about a partition that is being detached, and many subtransactions send it to pg_subtrans.
+$primary->query('BEGIN;' . 'SAVEPOINT s; INSERT INTO t VALUES (0);' x 200 . "PREPARE TRANSACTION 'overflowed'");
+$primary->wait_for_catchup($standby);
+like($standby->error_of("SELECT parent_count() FROM $start"), $refused, 'an overflowed snapshot is refused without a scan');
+$primary->query("ROLLBACK PREPARED 'overflowed'");
 
 # With images on, the backup starts though replay is held up.
 $primary->protect_by('full_pages');

@@ -14,6 +14,7 @@
 #include "miscadmin.h"
 #include "released_snapshots.h"
 #include "replication/stream_hooks.h"
+#include "storage/fd.h"
 #include "storage/proc.h"
 #include "utils/rel.h"
 #include "utils/snapmgr.h"
@@ -37,21 +38,38 @@ is_open(Oid relation_id)
 	return open;
 }
 
-/* Returns the OIDs of the relations on which this session holds a lock. */
-List *
-locked_relations(void)
+/* Returns the tags of the locks that this session holds. */
+static List *
+own_locks(void)
 {
 	LockData   *locks = GetLockStatusData();
-	List	   *relation_ids = NIL;
+	List	   *tags = NIL;
 
 	for (int i = 0; i < locks->nelements; i++)
 	{
-		const LockInstanceData *lock = &locks->locks[i];
-
-		if (lock->pid == MyProcPid && lock->locktag.locktag_type == LOCKTAG_RELATION)
-			relation_ids = lappend_oid(relation_ids, lock->locktag.locktag_field2);
+		if (locks->locks[i].pid == MyProcPid)
+			tags = lappend(tags, &locks->locks[i].locktag);
 	}
-	return relation_ids;
+	return tags;
+}
+
+/*
+ * Replay waits for a transaction because of its snapshots, its locks or its
+ * temporary files.  Returns whether this one has nothing but the first.
+ */
+bool
+holds_only_snapshots(void)
+{
+	List	   *tags = own_locks();
+
+	foreach_ptr(LOCKTAG, tag, tags)
+	{
+		if (tag->locktag_type != LOCKTAG_VIRTUALTRANSACTION && tag->locktag_type != LOCKTAG_ADVISORY)
+			return false;
+	}
+
+	/* A transaction chooses its tablespaces before it makes a temporary file. */
+	return !TempTablespacesAreSet();
 }
 
 /*
@@ -61,13 +79,13 @@ locked_relations(void)
 bool
 release_snapshots(void)
 {
-	List	   *relation_ids = locked_relations();
+	List	   *tags = own_locks();
 
 	if (XactHasExportedSnapshots())
 		return false;
-	foreach_oid(relation_id, relation_ids)
+	foreach_ptr(LOCKTAG, tag, tags)
 	{
-		if (is_open(relation_id))
+		if (tag->locktag_type == LOCKTAG_RELATION && is_open(tag->locktag_field2))
 			return false;
 	}
 	InvalidateCatalogSnapshot();

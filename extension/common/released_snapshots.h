@@ -5,9 +5,7 @@
 #ifndef HEADWAY_RELEASED_SNAPSHOTS_H
 #define HEADWAY_RELEASED_SNAPSHOTS_H
 
-#include "nodes/pg_list.h"
-
-extern List *locked_relations(void);
+extern bool holds_only_snapshots(void);
 extern bool release_snapshots(void);
 
 #endif							/* HEADWAY_RELEASED_SNAPSHOTS_H */

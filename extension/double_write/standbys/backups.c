@@ -234,8 +234,8 @@ await_images(void)
 
 /*
  * Runs await_images() with the transaction hidden, in case replay has begun to
- * wait for its snapshot.  It must hold no lock on a relation: replay would find
- * nobody to cancel for that lock, and wait for it without a timeout.
+ * wait for its snapshot.  It must hold nothing else: replay would find nobody
+ * to cancel for a lock, and wait for it without a timeout.
  */
 static void
 await_images_unseen(void)
@@ -270,7 +270,7 @@ backup_starting(void)
 	PG_TRY();
 	{
 		/* A transaction with one snapshot throughout is likely to need it. */
-		if (IsTransactionState() && !IsolationUsesXactSnapshot() && release_snapshots() && locked_relations() == NIL)
+		if (IsTransactionState() && !IsolationUsesXactSnapshot() && release_snapshots() && holds_only_snapshots())
 			await_images_unseen();
 		else
 			await_images();
