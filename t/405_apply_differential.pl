@@ -111,6 +111,21 @@ my %faults = (
 	power => sub { $pooled->power_cut(seed => int rand 1000); $pooled->start });
 my @gentle_faults = qw(mode lock row_lock ddl analyze);
 
+# A sync worker drops its slot before it commits that its table is done, and if it
+# ends in between, the table is stuck, on stock too.  The lock keeps it out of that step.
+my $is_copying = 0;
+for my $kind (qw(leader connection restart power))
+{
+	my $fault = $faults{$kind};
+	$faults{$kind} = sub {
+		return $fault->() unless $is_copying;
+		my $locker = $pooled->background_psql('postgres');
+		$locker->query_safe('BEGIN; LOCK pg_subscription_rel IN SHARE MODE');
+		$fault->();
+		$locker->quit;
+	};
+}
+
 # Each of these has the leader redo a merge or a batch.  A trigger in a partition does so too, at any time.
 for my $cause (qw(lock row_lock row_security))
 {
@@ -152,6 +167,7 @@ sub start_first_copy
 	$pooled->query(
 		'DROP TABLE fresh; CREATE TABLE fresh (id int PRIMARY KEY, code text); CREATE INDEX ON fresh (code);
 		ALTER SUBSCRIPTION pooled REFRESH PUBLICATION');
+	$is_copying = 1;
 	return;
 }
 
@@ -240,6 +256,7 @@ for my $seed (seeds(8, 500))
 		$seen .= join '', @outputs;
 	}
 	$pooled->wait_until("SELECT bool_and(srsubstate IN ('s', 'r')) FROM pg_subscription_rel");
+	$is_copying = 0;
 	$_->catch_up for $pooled, $stock;
 	$peer->wait_for_catchup('second');
 	$pooled->wait_until("SELECT count(*) = 0 FROM pg_stat_activity WHERE application_name = 'pgbench'");
