@@ -116,7 +116,7 @@ sub compare_streams ($case)
 }
 
 my %total;
-my @seeds = seeds(8, 100);
+my @seeds = seeds(8, 1000);
 while (my @group = splice @seeds, 0, $histories_between_restarts)
 {
 	my @cases = map { record($_) } @group;

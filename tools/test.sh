@@ -252,7 +252,7 @@ run_every_suite() {
 ci_suites=(lint series unit fuzz regress isolation tap core)
 every_suite=false
 if [ "${1:-}" = full ]; then
-	export FUZZ_RUNS=${FUZZ_RUNS:-5000000}
+	export FUZZ_RUNS=${FUZZ_RUNS:-5000000} SEED_PERCENT=${SEED_PERCENT:-20}
 	every_suite=true
 	set -- tap outside  # for what they need built
 fi
